@@ -46,7 +46,6 @@ class Request(NamedTuple):
     # is enough. An underflow is then harmless in a case whose evidence is likely enough.
     bounded: bool
     differentiable: bool  # Whether autograd records the run.
-    sign: float = 1.0  # In wide arithmetic a gradient plan takes only the seeds with this sign.
 
 
 class Executable(Protocol):
@@ -100,6 +99,34 @@ class PassingExecutable(Protocol):
         and as logs in wide arithmetic. None stands for uniform ones. A backend may return wide
         messages in a form of its own, which it takes back.
         """
+
+
+class Trip(NamedTuple):
+    """How the forward pass of message passing went, and the derivatives of its results."""
+
+    sweeps: torch.Tensor  # [cases]. Neighbours share a block, so they should have similar counts.
+    damping: float
+    log: bool
+    seeds: torch.Tensor  # [cases, 1 + marginal columns], or just the log total's
+
+
+class ReversalExecutable(Protocol):
+    """The gradient of message passing, in float64."""
+
+    arithmetics: tuple[Arithmetic, ...]  # Those that it offers, cheapest first.
+
+    def least_bytes(self, shared_entries: int, sweeps: int) -> int: ...
+
+    def run(
+        self,
+        inputs: Inputs,
+        messages: torch.Tensor | None,
+        trip: Trip,
+        arithmetic: Arithmetic,
+        memory_limit: int,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The derivatives with respect to `shared`, summed over the sure cases; those with respect
+        to `per_case` and then any wanted `messages`; and which cases are sure."""
 
 
 def least_trusted_total(smallest: float, multiply_adds: int, dtype: torch.dtype) -> float:

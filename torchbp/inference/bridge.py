@@ -54,7 +54,8 @@ class _Bridge(torch.autograd.Function):
         )
         seeds = seeds if of_flat is None else torch.cat([seeds, of_flat], 1)
         spoilt = None
-        if not math.isfinite(seeds.numpy().sum(dtype=float)):
+        # Torch's threads, once woken, would spin and take the cores from the kernel's.
+        if not math.isfinite(seeds.numpy().sum(dtype=float) if seeds.is_cpu else seeds.sum()):
             spoilt = ~seeds.isfinite().all(1)
             seeds = seeds.masked_fill(spoilt[:, None], 0)
             spoilt &= ~ctx.impossible

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbp.backends.choice import choose_backend
 from torchbp.errors import BackendError, EvidenceError, IntractableError, ModelError, listed
 from torchbp.graphs.elimination import Scope
 from torchbp.inference.assignment import Assignment
@@ -19,7 +20,6 @@ from torchbp.inference.machine import (
     BYTES_PER_REPORTED_ENTRY,
     Options,
     checked_device,
-    choose_backend,
     default_memory_limit,
     is_transformed,
 )
@@ -224,7 +224,7 @@ class Engine(ABC):
             self.device,
             "torch.func transforms or forward-mode derivatives" if transformed else None,
         )
-        if backend == "numba" and not shared.is_cpu:
+        if self.device.type == "cpu" and not shared.is_cpu:
             shared = shared.cpu()
         return Snapshot(structure, shared, varying, differentiable, backend)
 

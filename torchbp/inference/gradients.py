@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchbp.backends.base import Arithmetic, Executable, Inputs, Precision, Request
+from torchbp.backends.base import Executable, Inputs, Precision, Request
 from torchbp.inference.machine import Options
 from torchbp.inference.precision import empty_outputs, take_rows
 from torchbp.plan.gradient import GradientPlan
@@ -23,27 +22,20 @@ def pull_back(
 ) -> tuple[Tensor, Tensor]:
     """The derivatives with respect to `shared`, and to `per_case` if the plan makes them."""
     plan, cases, device = gradient.plan, len(seeds), options.device
-    summed = torch.zeros(plan.gradient_columns, dtype=torch.float64)
+    summed = torch.zeros(plan.gradient_columns, dtype=torch.float64, device=device)
     length, room = options.chunks(cases, plan.per_case_columns + plan.marginal_columns)
 
-    def run(inputs: Inputs, precision: Precision, sign: float) -> tuple[Tensor, Tensor]:
-        assert inputs.per_case is not None
-        outputs = empty_outputs(len(inputs.indices), plan.marginal_columns, precision.dtype, device)
-        outputs = outputs._replace(gradient=torch.empty_like(summed))
-        request = Request(precision, log, bounded=False, differentiable=False, sign=sign)
-        executable.run(
-            inputs._replace(per_case=inputs.per_case.to(precision.dtype)), outputs, request, room
-        )
-        summed.add_(outputs.gradient, alpha=sign)  # type: ignore[arg-type]
-        return outputs.marginals, outputs.sure
-
     def climb(inputs: Inputs, rungs: Sequence[Precision]) -> Tensor:
-        own, sure = run(inputs, rungs[0], 1.0)
-        if rungs[0].arithmetic == Arithmetic.WIDE:
-            return own - run(inputs, rungs[0], -1.0)[0]
-        if sure.numpy().all():
+        assert inputs.per_case is not None
+        dtype, found = rungs[0].dtype, torch.empty_like(summed)
+        outputs = empty_outputs(len(inputs.indices), plan.marginal_columns, dtype, device)
+        own, _, sure, *_ = outputs = outputs._replace(gradient=found)
+        request = Request(rungs[0], log, bounded=False, differentiable=False)
+        narrowed = inputs._replace(per_case=inputs.per_case.to(dtype))
+        settled = executable.run(narrowed, outputs, request, room)
+        summed.add_(found)
+        if settled or not len(rows := (~sure).nonzero().flatten()):
             return own
-        rows = (~sure).nonzero().flatten()
         return own.double().index_copy_(0, rows, climb(take_rows(inputs, rows), rungs[1:]).double())
 
     parts = []
@@ -56,7 +48,8 @@ def pull_back(
         )
         parts.append(climb(Inputs(inputs.shared, columns, inputs.indices[rows]), rungs))
     shared = torch.zeros_like(inputs.shared)
-    shared.numpy()[gradient.shared_places] = summed.numpy()
+    places = torch.from_numpy(gradient.shared_places).to(shared.device)
+    shared.index_copy_(0, places, summed.to(shared.device))
     per_case = parts[0] if len(parts) == 1 else torch.cat(parts)
     given = inputs.per_case if plan.marginal_columns else None
     return held_finite(shared, inputs.shared, options.dtype), held_finite(
@@ -67,8 +60,10 @@ def pull_back(
 def held_finite(gradient: Tensor, given: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The derivative with respect to a zero of `given` can pass any range. Held within `dtype`'s,
     it gives 0 and not NaN when the chain rule multiplies it by that zero."""
-    if gradient.dtype == torch.float64 and given is not None:
-        values = gradient.numpy()
-        largest = np.where(given.numpy() == 0, torch.finfo(dtype).max, torch.finfo(given.dtype).max)
-        values.clip(-largest / 4, largest / 4, out=values)
-    return gradient
+    if gradient.dtype != torch.float64 or given is None:
+        return gradient
+    largest = torch.finfo(given.dtype).max / 4, torch.finfo(dtype).max / 4
+    if not gradient.numel() or (gradient.is_cpu and abs(gradient.numpy()).max() < min(largest)):
+        return gradient
+    elsewhere, at_zeros = (gradient.clamp(-bound, bound) for bound in largest)
+    return at_zeros.where(given == 0, elsewhere)

@@ -1,4 +1,4 @@
-"""Devices, their memory, and the backends that can use them."""
+"""Devices and their memory."""
 
 import os
 from contextlib import suppress
@@ -9,9 +9,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from torchbp.errors import BackendError, listed, quoted
+from torchbp.errors import BackendError, quoted
 
-BACKENDS = ("auto", "einsum", "numba")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # A chunk's copies of its inputs and results take at most this, and a quarter of the memory limit.
 _CHUNK_BYTES = 2**28
@@ -59,21 +58,6 @@ def _host_memory() -> int:
         with suppress(OSError, ValueError):
             total = min(total, int(Path(path).read_text()))
     return total
-
-
-def choose_backend(asked: str, device: torch.device, torch_only: str | None = None) -> str:
-    """The fastest backend that can serve a call, or the one named.
-
-    `torch_only` names what the call needs that only plain torch can compute, if anything.
-    """
-    if asked not in BACKENDS:
-        raise BackendError(f"{quoted(asked)} is not a backend. They are {listed(BACKENDS)}.")
-    if asked != "einsum" and device.type == "cpu" and torch_only is None:
-        return "numba"
-    if asked in ("auto", "einsum"):
-        return "einsum"
-    cannot = f"compute {torch_only}" if torch_only else f"run on {device}"
-    raise BackendError(f'The numba backend cannot {cannot}. Use backend="auto" or "einsum".')
 
 
 def is_transformed() -> bool:

@@ -9,11 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbp.backends.base import (
-    Inputs,
-    Outputs,
-    Request,
-)
+from torchbp.backends.base import Inputs, Outputs, Request
+from torchbp.backends.choice import passing_executable_for
 from torchbp.graphs.clusters import Clusters
 from torchbp.graphs.schedules import Schedule
 from torchbp.inference.cache import RecentCache
@@ -114,6 +111,7 @@ class Passer:
         run, device = partial(run_rounds, prepared, request, settings, room), options.device
         decode = self._decoding(call) if passing.maximises else None
         differentiation = Differentiation(
+            snapshot.backend,
             prepared,
             lambda: self._prepared(call, snapshot._replace(backend="einsum"), question, observed),
             options,
@@ -239,13 +237,8 @@ class Passer:
             seen = len(self.structure.everything) * observed
             wiring = Wiring(self.graph, self.structure.sizes, tables, likelihoods, seen, columns)
             passing = wiring.passing(*question.make(wiring))
-            if snapshot.backend == "numba":
-                from torchbp.backends.fused.passing import FusedPassing
-
-                return Prepared(passing, FusedPassing(passing), Ladder(), RecentCache(_MOST_PLANS))
-            from torchbp.backends.einsum.passing import EinsumPassing
-
-            return Prepared(passing, EinsumPassing(passing), Ladder(), RecentCache(_MOST_PLANS))
+            executable = passing_executable_for(passing, snapshot.backend)
+            return Prepared(passing, executable, Ladder(), RecentCache(_MOST_PLANS))
 
         return self._plans.get((snapshot.backend, observed, roles, question[:2]), prepare)
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbp.backends.base import Arithmetic, Inputs, Outputs, Precision, Request
+from torchbp.backends.base import Inputs, Outputs, Precision, Request, Trip
+from torchbp.backends.choice import reversal_for
 from torchbp.inference.bridge import Route, across_bridge
 from torchbp.inference.gradients import held_finite
 from torchbp.inference.machine import Options
@@ -34,6 +35,7 @@ _RUNGS = precisions(torch.float64, plain=False)
 class Differentiation(NamedTuple):
     """What the backward pass needs to know of a call."""
 
+    backend: str
     fused: Prepared
     in_torch: Callable[[], Prepared]  # The same passing, on the einsum backend.
     options: Options
@@ -69,28 +71,29 @@ class _Trail:
     def backward(
         self, inputs: Inputs, seeds: Tensor, per_case: bool
     ) -> tuple[Tensor, Tensor | None]:
-        from torchbp.backends.fused.reversal import FusedReversal, Trip
-
         job, passing, sweeps = self._job, self._job.fused.passing, self.sweeps.abs()
         wanted = Wanted(self._shared_varies, per_case, job.warm_start_varies, seeds.shape[1] > 1)
-        reversal = job.fused.reversals.get(wanted, lambda: FusedReversal(passing, wanted))
+        reversal = job.fused.reversals.get(
+            wanted, lambda: reversal_for(passing, wanted, job.backend)
+        )
         job.require_room(reversal.least_bytes(len(inputs.shared), int(sweeps.max())))
         if inputs.per_case is not None:
             inputs = inputs._replace(per_case=inputs.per_case.double())
         columns = 0 if inputs.per_case is None else inputs.per_case.shape[1]
         shared = torch.zeros_like(inputs.shared)
-        own, seeds = shared.new_zeros(len(seeds), columns), seeds.double()
+        seeds = seeds.double()
+        own = seeds.new_zeros(len(seeds), columns)
 
         rows = (self.possible & seeds.any(1)).nonzero().flatten()
         rows = rows[sweeps[rows].argsort(stable=True)]
-        for arithmetic in Arithmetic.PLAIN, Arithmetic.SCALED:
+        for arithmetic in reversal.arithmetics:
             if len(rows):
-                trip = Trip(sweeps[rows].numpy(), job.damping, job.log, seeds[rows])
+                trip = Trip(sweeps[rows], job.damping, job.log, seeds[rows])
                 some, messages = split_warm_start(passing, take_rows(inputs, rows))
                 summed, found, sure = reversal.run(
                     some, messages, trip, arithmetic, job.options.memory_limit
                 )
-                shared += summed
+                shared += summed.to(shared.device)
                 own[rows[sure], : found.shape[1]] = found[sure]
                 rows = rows[~sure]
         for group in self._groups(rows):
@@ -106,8 +109,8 @@ class _Trail:
     def recorded(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         cases, columns = len(inputs.indices), self._job.fused.passing.marginal_columns
         outputs = Outputs(
-            inputs.shared.new_zeros(cases, columns),
-            inputs.shared.new_full((cases,), -math.inf),
+            self.possible.new_zeros((cases, columns), dtype=torch.float64),
+            self.possible.new_full((cases,), -math.inf, dtype=torch.float64),
             torch.ones_like(self.possible),
         )
         for group in self._groups(self.possible.nonzero().flatten()):
@@ -140,7 +143,7 @@ class _Trail:
     @torch.enable_grad()
     def _by_autograd(self, inputs: Inputs, group: Tensor, seeds: Tensor) -> tuple[Tensor, ...]:
         shared = inputs.shared.detach().requires_grad_()
-        own = shared.new_zeros(len(group), 0) if inputs.per_case is None else inputs.per_case
+        own = seeds.new_zeros(len(group), 0) if inputs.per_case is None else inputs.per_case
         own = own.detach().requires_grad_()
         flat, log_total, *_ = self._in_torch(
             Inputs(shared, own, inputs.indices), group, _RUNGS[-1:]

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from torchbp.backends.base import Executable
+from torchbp.backends.choice import executable_for
 from torchbp.graphs.directed import ancestral_set
 from torchbp.graphs.elimination import CliqueTooLargeError, Scope
 from torchbp.inference.cache import RecentCache
@@ -130,7 +131,7 @@ class Planner:
         def make() -> tuple[GradientPlan, Executable]:
             assert prepared.plan is not None
             gradient = gradient_plan(prepared.plan, varies, of_marginals)
-            return gradient, self._executable(gradient.plan, prepared.shape.backend)
+            return gradient, executable_for(gradient.plan, prepared.shape.backend, self._scratch)
 
         return prepared.gradients.get((shared.tobytes(), per_case, of_marginals), make)
 
@@ -142,17 +143,8 @@ class Planner:
         except CliqueTooLargeError as error:
             cost = Cost(None, len(error.clique) - 1, error.clique, error.entries, error.entries, ())
             return Prepared(shape, cost, wide)
-        return Prepared(shape, cost_of(plan), wide, plan, self._executable(plan, shape.backend))
-
-    def _executable(self, plan: Plan, backend: str) -> Executable:
-        # Each backend is imported on first use: Numba takes a third of a second.
-        if backend == "numba":
-            from torchbp.backends.fused.executable import FusedExecutable
-
-            return FusedExecutable(plan, self._scratch)
-        from torchbp.backends.einsum.executable import EinsumExecutable
-
-        return EinsumExecutable(plan)
+        executable = executable_for(plan, shape.backend, self._scratch)
+        return Prepared(shape, cost_of(plan), wide, plan, executable)
 
     def _query(self, shape: Shape) -> Query:
         structure = self.structure

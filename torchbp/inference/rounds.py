@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torchbp.backends.base import (
     PassingExecutable,
     Precision,
     Request,
+    ReversalExecutable,
     Sweeping,
 )
 from torchbp.backends.einsum.numbers import safe_log
@@ -40,7 +41,7 @@ class Prepared(NamedTuple):
     passing: Passing
     executable: PassingExecutable
     ladder: Ladder
-    reversals: RecentCache[Wanted, Any]  # The fused gradients made so far.
+    reversals: RecentCache[Wanted, ReversalExecutable]  # The fused gradients made so far.
 
 
 def cases_that_fit(per_case: int, room: int, device: torch.device) -> int:

@@ -42,7 +42,7 @@ def gradient_plan(plan: Plan, varies: Callable[[Gather], bool], of_marginals: bo
     def placed(step: Step) -> Step:
         if isinstance(step, Seed):
             return step._replace(start=first_seed + (1 + step.start if step.source else 0))
-        if isinstance(step, Deliver) and step.shared:
+        if isinstance(step, Deliver) and not step.leaf.result.batched:
             return step._replace(start=columns[step.start])
         return step
 
@@ -90,7 +90,7 @@ def transposed_steps(
             if step.log:
                 steps.append(Contract(_like(step.result), above, step.result))
                 above = steps[-1][0]
-            steps.append(Deliver(above, step.start, step.entries, not step.result.batched))
+            steps.append(Deliver(above, step.start, step.entries, step))
     return needed_steps(steps, total)
 
 

@@ -134,7 +134,7 @@ class Deliver(NamedTuple):
     source: Operand
     start: int
     entries: np.ndarray
-    shared: bool
+    leaf: Gather
 
 
 Leaf = Gather | Lookup | Indicate

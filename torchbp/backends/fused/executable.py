@@ -72,6 +72,19 @@ class FusedExecutable:
         return self._program.multiply_adds
 
     def run(self, inputs: Inputs, outputs: Outputs, request: Request, memory_limit: int) -> bool:
+        settled = self._run(inputs, outputs, request, memory_limit, sign=1.0)
+        if outputs.gradient is not None and request.precision.arithmetic == Arithmetic.WIDE:
+            # Logs have no sign, so the negative seeds take a run of their own.
+            own, summed = torch.empty_like(outputs.marginals), torch.empty_like(outputs.gradient)
+            negative = outputs._replace(marginals=own, gradient=summed)
+            self._run(inputs, negative, request, memory_limit, sign=-1.0)
+            outputs.marginals.sub_(own)
+            outputs.gradient.sub_(summed)
+        return settled
+
+    def _run(
+        self, inputs: Inputs, outputs: Outputs, request: Request, memory_limit: int, sign: float
+    ) -> bool:
         plan, program, precision = self._plan, self._program, request.precision
         tables, cases = program.tables, len(outputs.log_total)
         lanes, workers = self._shape_of_work(cases, precision, memory_limit)
@@ -84,7 +97,7 @@ class FusedExecutable:
             outputs.sure.data_ptr(),
             request.log,
             self._least_trusted[precision] if request.bounded else math.inf,
-            request.sign,
+            sign,
         )
         matrices = (
             described(indices, plan.index_columns),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchbp.backends.fused.allocator import Allocator
+from torchbp.backends.allocator import Allocator
 from torchbp.backends.fused.encoding import (
     HEADER,
     INSTRUCTION,
@@ -15,7 +15,8 @@ from torchbp.backends.fused.encoding import (
     Layout,
     Op,
 )
-from torchbp.backends.fused.patterns import Pattern, stored_order, stored_size
+from torchbp.backends.fused.patterns import Pattern
+from torchbp.backends.storage import stored_order, stored_size
 from torchbp.plan.selection import choices_of
 from torchbp.plan.steps import (
     Add,
@@ -160,9 +161,9 @@ class Program:
                 self._read(
                     Op.SEED, result, staging.per_case + start, entries, self._in_work[source][0]
                 )
-            case Deliver(source, start, entries, shared):
+            case Deliver(source, start, entries, leaf):
                 assert self._plan.total is not None
-                columns = start + (staging.gradient if shared else staging.marginals)
+                columns = start + (staging.marginals if leaf.result.batched else staging.gradient)
                 (address, size), total = self._in_work[source], self._in_work[self._plan.total][0]
                 places = self._places(source, entries)
                 self._instructions.append((Op.DELIVER, columns, address, total, size, places, 0))

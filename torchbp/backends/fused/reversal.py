@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbp.backends.base import Arithmetic, Inputs, Precision
+from torchbp.backends.base import Arithmetic, Inputs, Precision, Trip
 from torchbp.backends.fused.memory import CACHE_LINE, slot_dtype
 from torchbp.backends.fused.passing_kernel import Job, Script
 from torchbp.backends.fused.program import TILE
@@ -32,16 +31,9 @@ _TINY = torch.finfo(torch.float64).tiny
 _SHORT_RUN, _SHORT_RUN_BYTES = 16, 2**26
 
 
-class Trip(NamedTuple):
-    """How the forward pass went, and the derivatives of its results."""
-
-    sweeps: np.ndarray  # [cases]. Neighbours share a block, so they should have similar counts.
-    damping: float
-    log: bool
-    seeds: Tensor  # [cases, 1 + marginal columns], or just the log total's
-
-
 class FusedReversal:
+    arithmetics: tuple[Arithmetic, ...] = Arithmetic.PLAIN, Arithmetic.SCALED
+
     def __init__(self, passing: Passing, wanted: Wanted) -> None:
         self._passing = passing
         phases, self._legs = reverse(passing, wanted)
@@ -62,10 +54,9 @@ class FusedReversal:
         arithmetic: Arithmetic,
         memory_limit: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The derivatives with respect to `shared`, summed over the sure cases; those with respect
-        to `per_case` and then any wanted `messages`; and which cases are sure."""
-        passing, phases, cases = self._passing, self._phases, len(trip.sweeps)
-        room, most = memory_limit - phases.table_bytes, int(trip.sweeps.max())
+        passing, phases, counts = self._passing, self._phases, trip.sweeps.numpy()
+        cases = len(counts)
+        room, most = memory_limit - phases.table_bytes, int(counts.max())
         layout, window, slots = self._layout(len(inputs.shared), most, room // 2)
         width, lanes = phases.widths(cases, Precision(arithmetic, torch.float64), slots, room)
         size = _ITEMSIZE * (phases.slots * width + slots * lanes)
@@ -89,7 +80,7 @@ class FusedReversal:
             sweeps=most,
             damping=float(trip.damping),
             # With any tolerance, a sweep leaves the messages of inactive cases alone.
-            tolerance=float(trip.sweeps.min() < most),
+            tolerance=float(counts.min() < most),
         )
         own, sure = (
             np.empty((cases, self._own_columns)),
@@ -97,15 +88,13 @@ class FusedReversal:
         )
         sums: list[np.ndarray] = []
         moves_for = cache(lambda sweeps: self._moves(sweeps, window, layout))
-        longest = np.maximum.reduceat(trip.sweeps, np.arange(0, cases, lanes)).tolist()
+        longest = np.maximum.reduceat(counts, np.arange(0, cases, lanes)).tolist()
 
         def serve(spans: Iterator[tuple[int, int]], cancelled: np.ndarray) -> bool:
             memory = borrow(self._scratch, size)
             arrays = phases.memory(memory, arithmetic, np.float64, (width, lanes), slots, weights)
             sums.append(summed := np.zeros(len(weights)))
-            gradients = Gradients(
-                described(seeds, trip.seeds.shape[1]), trip.sweeps, summed, own, sure
-            )
+            gradients = Gradients(described(seeds, trip.seeds.shape[1]), counts, summed, own, sure)
             for start, stop in spans:
                 for sweeps, blocks in groupby(longest[start // lanes : -(-stop // lanes)]):
                     span = start, min(start + lanes * len(list(blocks)), stop), cancelled
