@@ -247,6 +247,8 @@ def test_an_impossible_case_is_named_unless_it_has_no_weight(impossible):
         (holmes(), {"weights": [1, math.nan]}, "Case 1: the weight is nan"),
         (holmes(), {"weights": [1]}, r"needs \[2\]"),
         (holmes(), {"max_iter": 0}, "max_iter must be"),
+        (holmes(), {"generator": 3}, "generator must be a torch.Generator.*not 3"),
+        (holmes(), {"group": False}, 'group must be "local" or a process group'),
         (grid(2), {}, "BeliefLayer"),
         ([("rain", "hidden")], {}, 'states={"hidden": 2}'),
         ([("rain", "rain")], {}, "cycle"),

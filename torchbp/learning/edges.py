@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torch
 from torchbp.errors import EvidenceError, ModelError, quoted, suggestion
 from torchbp.inference import Indices
 from torchbp.learning.data import Chunk, Source
+from torchbp.learning.ranks import Ranks
 from torchbp.models import BayesianNetwork, Node
 from torchbp.models.columns import _named_columns, is_frame
 from torchbp.models.labels import _is_null
@@ -18,19 +19,29 @@ from torchbp.models.model import state_labels
 DeclaredStates = Mapping[str, int | Iterable[object]]
 
 
+class _Found(NamedTuple):
+    """What one shard of the data shows."""
+
+    labels: dict[str, dict[str, object]]  # By variable, and then by spelling.
+    categorical: set[str]
+    headers: set[str]
+
+
 def network_of(
-    edges: Any, source: Source, declared: DeclaredStates
+    edges: Any, source: Source, declared: DeclaredStates, ranks: Ranks
 ) -> tuple[BayesianNetwork, Source]:
     """With the data's columns that are its variables, which come in order of first mention."""
     parents = _parents(edges)
     states = {str(name): state_labels(str(name), given) for name, given in declared.items()}
     for name in states:
         parents.setdefault(name, [])
+    ranks.require_same({"the edges": list(parents.items()), "states": states})
     chunks = source.chunks
     if not source.streamed:
         chunks = list(chunks()).copy
     if unknown := [name for name in parents if name not in states]:
-        states |= _states_in(chunks(), unknown)
+        shards = ranks.gather(_labels_in(chunks(), unknown))
+        states |= {name: _states_of(name, shards) for name in unknown}
     nodes = []
     for name in parents:
         shape = [len(states[variable]) for variable in (*parents[name], name)]
@@ -40,7 +51,11 @@ def network_of(
         if not is_frame(chunk.evidence) and not isinstance(chunk.evidence, Mapping | list | tuple):
             return chunk
         columns = _columns(chunk.evidence)
-        return chunk._replace(evidence={name: columns[name] for name in parents if name in columns})
+        wanted = {name: columns[name] for name in parents if name in columns}
+        if not wanted and not isinstance(chunk.evidence, Mapping):
+            # An empty dict would be one case, however many rows there are.
+            return chunk._replace(evidence=[{}] * len(chunk.evidence))
+        return chunk._replace(evidence=wanted)
 
     narrow_source = source._replace(chunks=lambda: map(narrowed, chunks()))
     return BayesianNetwork.from_nodes(nodes), narrow_source
@@ -69,12 +84,12 @@ def _columns(evidence: Any) -> dict[str, Any]:
     return {str(name): column if is_frame(evidence) else column[:cases] for name, column in columns}
 
 
-def _states_in(chunks: Iterable[Chunk], names: list[str]) -> dict[str, tuple[str, ...]]:
+def _labels_in(chunks: Iterable[Chunk], names: list[str]) -> _Found:
     # Imported here because Arrow and Numba are slow to load.
     from torchbp.models.encoding import encoder_of
 
     found: dict[str, dict[str, object]] = {name: {} for name in names}
-    categorical, headers = set(), set[str]()
+    categorical, headers = set[str](), set[str]()
     for chunk in chunks:
         _refuse_indices([chunk.evidence])
         columns = _columns(chunk.evidence)
@@ -93,17 +108,23 @@ def _states_in(chunks: Iterable[Chunk], names: list[str]) -> dict[str, tuple[str
                     for code in np.unique(piece.codes[piece.codes >= 0])
                 ]
             found[name] |= {_spelling(label): label for label in labels if not _is_null(label)}
-    for name in names:
-        if not found[name]:
-            hint = "" if name in headers else suggestion(name, headers)
-            raise EvidenceError(
-                f"The data has no values for {quoted(name)}.{hint} If it is latent, give its "
-                f"states: states={{{quoted(name)}: 2}}."
-            )
-    return {
-        name: tuple(labels) if name in categorical else _in_order(labels)
-        for name, labels in found.items()
-    }
+    return _Found(found, categorical, headers)
+
+
+def _states_of(name: str, shards: list[_Found]) -> tuple[str, ...]:
+    labels = {text: label for shard in shards for text, label in shard.labels[name].items()}
+    if not labels:
+        headers = {header for shard in shards for header in shard.headers}
+        hint = "" if name in headers else suggestion(name, sorted(headers))
+        raise EvidenceError(
+            f"The data has no values for {quoted(name)}.{hint} If it is latent, give its "
+            f"states: states={{{quoted(name)}: 2}}."
+        )
+    # Categories that each shard made from its own few values give no order for them all.
+    for shard in shards:
+        if name in shard.categorical and len(shard.labels[name]) == len(labels):
+            return tuple(shard.labels[name])
+    return _in_order(labels)
 
 
 def _refuse_indices(parts: Iterable[object]) -> None:

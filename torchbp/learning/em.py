@@ -13,9 +13,11 @@ from tqdm import tqdm
 from torchbp.errors import ModelError, quoted, warn_unconverged
 from torchbp.inference import CliqueTreeBP
 from torchbp.inference.engine import Engine
-from torchbp.learning.data import Chunk, source_of
+from torchbp.learning.agreement import option_parts, problem_parts
+from torchbp.learning.data import Chunk, Source, source_of
 from torchbp.learning.edges import DeclaredStates, network_of
 from torchbp.learning.expectation import Expectation, weighted_sum
+from torchbp.learning.ranks import Group, Ranks, together
 from torchbp.learning.starts import has_twin_states, random_logs, with_prior
 from torchbp.learning.tables import Learn, LearnedTables, row_sums
 from torchbp.models import BayesianNetwork, Model
@@ -45,6 +47,7 @@ class _Problem(NamedTuple):
     pseudo_counts: Tensor  # [entries]
     max_iter: int
     tol: float
+    ranks: Ranks
 
 
 @torch.inference_mode(False)
@@ -64,6 +67,7 @@ def fit(
     generator: torch.Generator | None = None,
     states: DeclaredStates | None = None,
     progress: bool | None = None,
+    group: Group = None,
     engine: Callable[..., Engine] = CliqueTreeBP,
     **options: Any,
 ) -> FitResult:
@@ -77,36 +81,70 @@ def fit(
     update gains less than `tol` for each case, and `tol=0` makes exactly `max_iter` updates.
     `restarts` more runs begin at random tables, and the best run wins. By default there are some
     only if the start does not tell the states of a latent variable apart. `options` go to `engine`.
+
+    In a `torch.distributed` job every rank of `group`, by default all, calls this with its own
+    shard, and each gets the result for all the data. `group="local"` fits this rank's data alone.
     """
-    _check_options(max_iter, tol, start, restarts)
-    source = source_of(Chunk(data, weights, likelihoods, log_likelihoods))
+    with together(group) as ranks:
+        _check_options(max_iter, tol, start, restarts, generator)
+        whole = Chunk(data, weights, likelihoods, log_likelihoods)
+        # As evidence, None is one case with nothing observed. As a shard it means no cases.
+        empty = ranks.count > 1 and all(part is None for part in whole)
+        model, source = _network(model, source_of(Chunk([]) if empty else whole), states, ranks)
+        tables, original, pseudo_counts = with_prior(model, learn, prior)
+        options = {"dtype": torch.float64, **options}
+        solver = engine(tables.model, **options)
+        if ranks.count > 1:
+            options |= {"max_iter": max_iter, "tol": tol, "start": start, "restarts": restarts}
+            options |= {"engine": type(solver).__name__}
+            ranks.require_same(problem_parts(model, tables, pseudo_counts) | option_parts(options))
+        expectation = Expectation(tables, solver, source, ranks)
+        problem = _Problem(tables, expectation, original, pseudo_counts, max_iter, tol, ranks)
+        runs = _runs(problem, start, restarts, generator, progress)
+    best = max(runs, key=lambda run: run.objectives[-1])
+    if tol and not best.converged:
+        warn_unconverged(f"EM had not converged after {max_iter:,} updates. Allow it more.")
+    fitted = tables.to_model(best.logs, filter(tables.is_learned, tables.ties))
+    return FitResult(cast(BayesianNetwork, fitted), *best[1:])
+
+
+def _network(
+    model: Any, source: Source, states: DeclaredStates | None, ranks: Ranks
+) -> tuple[BayesianNetwork, Source]:
+    ranks.require_same({"the kind of model": isinstance(model, Model)})
     if not isinstance(model, Model):
-        model, source = network_of(model, source, states or {})
-    elif states is not None:
+        return network_of(model, source, states or {}, ranks)
+    if states is not None:
         raise ModelError("states= goes with a list of edges. A network has its states already.")
     if not isinstance(model, BayesianNetwork):
         raise ModelError(
             "fit learns Bayesian networks. For a Markov network, maximise log_prob of a "
             "torchbp.nn.BeliefLayer."
         )
-    tables, original, pseudo_counts = with_prior(model, learn, prior)
-    solver = engine(tables.model, **{"dtype": torch.float64, **options})
-    expectation = Expectation(tables, solver, source)
-    problem = _Problem(tables, expectation, original, pseudo_counts, max_iter, tol)
+    return model, source
 
-    hidden = None if progress is None else not progress
+
+def _runs(
+    problem: _Problem,
+    start: str,
+    restarts: int | None,
+    generator: torch.Generator | None,
+    progress: bool | None,
+) -> list[_Run]:
+    tables, ranks = problem.tables, problem.ranks
+
+    def drawn() -> Tensor:
+        # Every rank draws, so that generators which were in step stay so.
+        return ranks.first(random_logs(tables, generator))
+
+    hidden = True if ranks.rank else None if progress is None else not progress
     with tqdm(unit=" cases", unit_scale=True, leave=False, disable=hidden) as bar:
-        first = original if start == "model" else random_logs(tables, generator)
+        first = problem.original if start == "model" else drawn()
         runs = [_climb(problem, first, bar)]
         if restarts is None:
-            stuck = has_twin_states(tables, first, expectation.observed)
-            restarts = _RESTARTS_FOR_TWINS if stuck else 0
-        runs += [_climb(problem, random_logs(tables, generator), bar) for _ in range(restarts)]
-    best = max(runs, key=lambda run: run.objectives[-1])
-    if tol and not best.converged:
-        warn_unconverged(f"EM had not converged after {max_iter:,} updates. Allow it more.")
-    fitted = tables.to_model(best.logs, filter(tables.is_learned, tables.ties))
-    return FitResult(cast(BayesianNetwork, fitted), *best[1:])
+            stuck = has_twin_states(tables, first, problem.expectation.observed())
+            restarts = _RESTARTS_FOR_TWINS if any(ranks.gather(stuck)) else 0
+        return runs + [_climb(problem, drawn(), bar) for _ in range(restarts)]
 
 
 def _climb(problem: _Problem, logs: Tensor, bar: tqdm) -> _Run:
@@ -115,7 +153,9 @@ def _climb(problem: _Problem, logs: Tensor, bar: tqdm) -> _Run:
     converged = False
     while not converged and len(objectives) < problem.max_iter:
         expected = problem.expectation(logs, bar.update)
-        objective = expected.log_likelihood + weighted_sum(problem.pseudo_counts, logs)
+        # Ranks that rounded this differently could disagree on when to stop.
+        log_prior = logs.new_tensor([weighted_sum(problem.pseudo_counts, logs)])
+        objective = expected.log_likelihood + problem.ranks.first(log_prior).item()
         gain = objective - objectives[-1] if objectives else math.inf
         converged = not expected.inferred or abs(gain) < problem.tol * (expected.weight or 1)
         log_likelihoods.append(expected.log_likelihood)
@@ -137,7 +177,9 @@ def _maximise(problem: _Problem, counts: Tensor) -> Tensor:
     return (counts.log() - totals.log()).where(updated, problem.original)
 
 
-def _check_options(max_iter: object, tol: object, start: object, restarts: object) -> None:
+def _check_options(
+    max_iter: object, tol: object, start: object, restarts: object, generator: object
+) -> None:
     rules = {
         "max_iter": (max_iter, isinstance(max_iter, Integral) and int(max_iter) > 0, "at least 1"),
         "tol": (tol, isinstance(tol, Real) and float(tol) >= 0, "a number, at least 0"),
@@ -146,6 +188,11 @@ def _check_options(max_iter: object, tol: object, start: object, restarts: objec
             restarts,
             restarts is None or (isinstance(restarts, Integral) and int(restarts) >= 0),
             "a count",
+        ),
+        "generator": (
+            generator,
+            isinstance(generator, torch.Generator | None),
+            "a torch.Generator, such as torch.Generator().manual_seed(0)",
         ),
     }
     for name, (value, valid, rule) in rules.items():

@@ -1,6 +1,8 @@
 """The E step: how often the data is expected to use each entry of each table."""
 
 import math
+import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from torch import Tensor
 from torchbp.errors import EvidenceError, ImpossibleEvidenceError
 from torchbp.inference.engine import Engine
 from torchbp.learning.data import Block, Source, blocks
+from torchbp.learning.ranks import Ranks
 from torchbp.learning.tables import LearnedTables
 
 
@@ -27,11 +30,14 @@ class _Part(NamedTuple):
 
 
 class Expectation:
-    def __init__(self, tables: LearnedTables, engine: Engine, source: Source) -> None:
-        self._tables, self._engine, self._source = tables, engine, source
+    """Reads this rank's cases, and answers for those of all the ranks."""
+
+    def __init__(self, tables: LearnedTables, engine: Engine, source: Source, ranks: Ranks) -> None:
+        self._tables, self._engine, self._source, self._ranks = tables, engine, source, ranks
         model = tables.model
-        self.observed = np.zeros(len(model.variables), bool)
-        """For each variable, whether a case read so far observes it."""
+        self._observed = np.zeros(len(model.variables), bool)
+        self._checksum = 0  # Of the first reading of a shard.
+        self._compared = False
         self._cases: int | None = None
         # Even a complete case does not show which cause of a noisy node took effect.
         self._countable = all(factor.rule is None for factor in model.factors.values())
@@ -53,14 +59,38 @@ class Expectation:
             total += log_likelihood
             weight += float(block.weights.sum())
             advance(len(block.weights))
-        return Expected(counts, total, weight, inferred)
+        if not self._compared:
+            self._compare_shards(total)
+        own = torch.cat([counts.new_tensor([total, weight, inferred, self._cases]), counts])
+        sums = self._ranks.sum(own)
+        total, weight, inferring_ranks, cases = sums[:4].tolist()
+        advance(int(cases) - (self._cases or 0))
+        return Expected(sums[4:], total, weight, inferring_ranks > 0)
+
+    def observed(self) -> np.ndarray:
+        """For each variable, whether a case read so far observes it."""
+        return self._ranks.sum(torch.from_numpy(self._observed).int()).numpy() > 0
+
+    def _compare_shards(self, log_likelihood: float) -> None:
+        self._compared = True
+        shards = self._ranks.gather((self._cases, self._checksum, log_likelihood))
+        if not any(cases for cases, *_ in shards):
+            raise EvidenceError("The data has no cases.")
+        if len(shards) > 1 and len(set(shards)) == 1:
+            warnings.warn(
+                f"All {len(shards):,} ranks gave fit the same cases, so each case counts "
+                f'{len(shards):,} times. Give each rank its own shard, or pass group="local".',
+                stacklevel=7,  # The line that called fit.
+            )
 
     def _parts(self) -> Iterator[_Part]:
         cases = 0
         for block in blocks(self._source.chunks(), self._tables.model):
             cases += len(block.numbers)
             seen = block.indices.numpy() >= 0
-            self.observed |= seen.any(0)
+            self._observed |= seen.any(0)
+            if self._ranks.count > 1 and not self._compared:
+                self._checksum = zlib.crc32(block.indices.numpy().data, self._checksum)
             complete = torch.from_numpy(seen.all(1))
             if block.soft or not self._countable or not complete.any():
                 yield _Part(block, None)
@@ -74,8 +104,6 @@ class Expectation:
                 f"The stream gave {self._cases:,} cases and then {cases:,}. "
                 "It must give the same cases each time it is read."
             )
-        if not cases:
-            raise EvidenceError("The data has no cases.")
         self._cases = cases
 
     def _cells(self, indices: Tensor) -> Iterator[np.ndarray]:
