@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 
 import torchbp as tb
+from torchbp.backends.choice import BACKENDS
 from torchbp.cli import main
 
 # P(rain, wet): (no, <5) 0.72, (no, >=5) 0.08, (yes, <5) 0, (yes, >=5) 0.2.
@@ -137,6 +138,26 @@ def test_every_engine_is_exact_on_a_tree(query, engine):
     assert numbers(columns_of(out)["rain=yes"]) == RAIN
     assert numbers(columns_of(out)["log_evidence"]) == LOG_EVIDENCE
     assert err.count("\n") == 1
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "command",
+    ["query", "mpe", "sample", "info", "plot -o a.png", "fit --cases cases.csv --keep id -o a.bif"],
+)
+def test_the_device_and_the_backend_reach_the_engine(monkeypatch, capfd, command, backend):
+    def refuse(engine, model, **options):
+        raise tb.BackendError(f"{options['backend']} on {options['device']}")
+
+    monkeypatch.setattr(tb.CliqueTreeBP, "__init__", refuse)
+    name, *rest = command.split()
+    assert main([name, "net.bif", *rest, "--device", "cuda:1", "--backend", backend]) == 1
+    assert capfd.readouterr().err == f"torchbp: {backend} on cuda:1\n"
+
+
+def test_a_named_backend_answers(query, backend):
+    out, _ = query(f"--cases cases.csv --keep id --device cpu --backend {backend}")
+    assert numbers(columns_of(out)["rain=yes"]) == RAIN
 
 
 def test_cases_that_do_not_converge_are_counted_once(query, folder, monkeypatch):

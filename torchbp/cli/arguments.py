@@ -14,9 +14,11 @@ ENGINES = {
     "polytree": "PolytreeBP",
     "loopy": "LoopyBP",
 }
+BACKENDS = ("auto", "numba", "triton", "einsum")
 LOOPY_OPTIONS = ("max_iter", "tol", "damping")
 ROW_FORMATS = ("csv", "tsv", "parquet")
 
+_CASES_HELP = "CSV, TSV, Parquet or UAI .evid; - is stdin"
 _MODEL = "examples/espresso.bif"
 _EXAMPLES = {
     "query": [
@@ -110,7 +112,7 @@ def _add_fit(commands: Any) -> None:
         usage="--cases FILE -o FILE [options]",
     )
     add = fit.add_argument
-    add("--cases", metavar="FILE", required=True, help="CSV, TSV, Parquet or UAI .evid; - is stdin")
+    add("--cases", metavar="FILE", required=True, help=_CASES_HELP)
     add("-o", "--output", metavar="FILE", required=True, help="the fitted network")
     _add_list(fit, "--keep", "COLUMN", "columns that are not variables, such as an id")
     add("--weights", metavar="COLUMN", help="the column with each case's weight")
@@ -122,7 +124,7 @@ def _add_fit(commands: Any) -> None:
     add("--max-iter", type=int, metavar="N", help="the most updates (default: 200)")
     add("--tol", type=float, help="the gain for each case at which EM stops (default: 1e-6)")
     add("--stream", action="store_true", help="read the file for each update, to save memory")
-    add("--device", help="the torch device, such as cuda (default: cpu)")
+    _add_hardware(fit)
 
 
 def _add_mpe(commands: Any) -> None:
@@ -164,9 +166,9 @@ def _add_info(commands: Any) -> None:
         "the size of a model and the cost of exact inference",
         "Print the size of a model, and what all its marginals cost for one case.",
     )
-    info.add_argument(
-        "--variables", action="store_true", help="also list each variable's states and parents"
-    )
+    add = info.add_argument
+    add("--variables", action="store_true", help="also list each variable's states and parents")
+    _add_hardware(info)
 
 
 def _add_convert(commands: Any) -> None:
@@ -228,9 +230,7 @@ def _add_evidence(command: ArgumentParser) -> None:
 
 
 def _add_cases(command: ArgumentParser) -> None:
-    command.add_argument(
-        "--cases", metavar="FILE", help="CSV, TSV, Parquet or UAI .evid; - is stdin"
-    )
+    command.add_argument("--cases", metavar="FILE", help=_CASES_HELP)
     _add_list(command, "--keep", "COLUMN", "columns of the cases to copy, such as an id")
 
 
@@ -242,13 +242,18 @@ def _add_output(command: ArgumentParser, formats: Sequence[str]) -> None:
 
 
 def _add_engine(command: ArgumentParser, loopy: bool = True) -> None:
-    add = command.add_argument_group("engine").add_argument
+    group = command.add_argument_group("engine")
+    add = group.add_argument
     engines = [name for name in ENGINES if loopy or name != "loopy"]
     add("--engine", choices=engines, default="clique-tree", help="(default: clique-tree)")
-    add("--device", help="the torch device, such as cuda (default: cpu)")
+    _add_hardware(group)
     add("--dtype", choices=["float32", "float64"], default="float32", help="(default: float32)")
-    if not loopy:
-        return
-    add("--max-iter", type=int, metavar="N", help="loopy: the most sweeps")
-    add("--tol", type=float, help="loopy: the change in the messages at which a case stops")
-    add("--damping", type=float, help="loopy: the weight of the old message")
+    if loopy:
+        add("--max-iter", type=int, metavar="N", help="loopy: the most sweeps")
+        add("--tol", type=float, help="loopy: the change in the messages at which a case stops")
+        add("--damping", type=float, help="loopy: the weight of the old message")
+
+
+def _add_hardware(command: Any) -> None:
+    command.add_argument("--device", help="the torch device, such as cuda (default: cpu)")
+    command.add_argument("--backend", choices=BACKENDS, help="(default: auto)")

@@ -5,13 +5,15 @@ from argparse import Namespace
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
 import torchbp as tb
 from torchbp.cli.options import Network, given_evidence
 from torchbp.cli.output import is_terminal
-from torchbp.io.evidence import read_assignments, read_cases
+from torchbp.io.assignments import read_assignments
+from torchbp.io.evidence import read_cases
 
 # A batch has about this many cells of input and result, which bounds memory at any length of file.
 BATCH_CELLS = 8_000_000
@@ -48,6 +50,11 @@ def batches(
                 kept = {name: cells[start:stop] for name, cells in cases.kept.items()}
                 yield Batch(torch.from_numpy(indices), kept)
                 bar.update(stop - start)
+
+
+def by_case(values: torch.Tensor) -> np.ndarray:
+    """`[cases]` on the host. The result of a single case has no such axis, and gains one."""
+    return values.reshape(-1).numpy(force=True)
 
 
 def _progress_bar(arguments: Namespace) -> tqdm:

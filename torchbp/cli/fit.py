@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import torchbp as tb
+from torchbp.cli.options import keywords
 from torchbp.cli.output import refuse_overwriting_inputs
 from torchbp.cli.terminal import aligned
 from torchbp.io.evidence import read_cases
@@ -27,15 +28,12 @@ def run(arguments: Namespace) -> None:
             weights = [_numbers(cases.kept[name], name) for name in weight_column]
             yield tb.Chunk(indices, *weights)
 
-    options = {name: vars(arguments)[name] for name in ("prior", "max_iter", "tol", "restarts")}
     result = tb.fit(
         model,
         chunks if arguments.stream else chunks(),
         learn=[key for key in model.factors if key not in frozen],
-        start=arguments.start,
         generator=torch.Generator().manual_seed(arguments.seed % 2**64),
-        device=arguments.device,
-        **{name: value for name, value in options.items() if value is not None},
+        **keywords(arguments, "prior", "start", "restarts", "max_iter", "tol"),
     )
     tb.save(result.model, arguments.output)
     rows = [

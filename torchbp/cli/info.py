@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 import torchbp as tb
-from torchbp.cli.options import Network
+from torchbp.cli.options import Network, keywords
 from torchbp.cli.output import write_lines
 from torchbp.cli.terminal import aligned
 from torchbp.errors import listed
@@ -12,7 +12,8 @@ from torchbp.errors import listed
 
 def run(arguments: Namespace) -> None:
     model = tb.load(arguments.model)
-    write_lines(aligned([*_size(model), *_cost(model)]), sys.stdout.buffer)
+    cost = tb.CliqueTreeBP(model, **keywords(arguments)).explain()
+    write_lines(aligned([*_size(model), *_cost(cost)]), sys.stdout.buffer)
     if arguments.variables:
         write_lines(["", *aligned(_variables(model))], sys.stdout.buffer)
 
@@ -32,8 +33,7 @@ def _size(model: Network) -> list[tuple[str, str]]:
     return rows
 
 
-def _cost(model: Network) -> list[tuple[str, str]]:
-    cost = tb.CliqueTreeBP(model).explain()
+def _cost(cost: tb.Explanation) -> list[tuple[str, str]]:
     bound = "at least " if cost.cliques is None else ""
     verdict = "fits in memory" if cost.tractable else "does not fit in memory: use --engine loopy"
     return [

@@ -7,7 +7,7 @@ from typing import Any
 
 import torchbp as tb
 from torchbp.cli.arguments import ROW_FORMATS
-from torchbp.cli.batches import Batch, batches
+from torchbp.cli.batches import Batch, batches, by_case
 from torchbp.cli.options import chosen_engine, chosen_targets
 from torchbp.cli.output import chosen_format, opened_output, write_lines
 from torchbp.cli.tally import tallied
@@ -44,10 +44,10 @@ def run(arguments: Namespace) -> None:
 
 
 def _rows(batch: Batch, best: tb.Assignment, states: Mapping[str, tuple[str, ...]]) -> Any:
-    log_prob, possible = (x.reshape(-1).numpy(force=True) for x in (best.log_prob, best.possible))
+    log_prob = by_case(best.log_prob)
     indices = best.indices.reshape(len(log_prob), len(states)).numpy(force=True)
     columns = [*label_columns(states.values(), indices), log_prob]
-    return result_rows(batch.kept, [*states, "log_prob"], columns, possible)
+    return result_rows(batch.kept, [*states, "log_prob"], columns, by_case(best.possible))
 
 
 def _table(best: tb.Assignment, observed: Mapping[str, str]) -> list[str]:

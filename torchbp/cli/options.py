@@ -7,17 +7,20 @@ import torch
 
 import torchbp as tb
 from torchbp.cli.arguments import ENGINES, LOOPY_OPTIONS
-from torchbp.io.evidence import read_assignments
+from torchbp.io.assignments import read_assignments
 
 Network = tb.BayesianNetwork | tb.MarkovNetwork
 
 
+def keywords(arguments: Namespace, *names: str) -> dict[str, Any]:
+    """The device, the backend and `names`, where they were given. The rest keep their defaults."""
+    values = {name: vars(arguments).get(name) for name in ("device", "backend", *names)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def chosen_engine(arguments: Namespace, model: Network) -> Any:
-    given = {
-        name: value for name in LOOPY_OPTIONS if (value := vars(arguments).get(name)) is not None
-    }
-    engine = getattr(tb, ENGINES[arguments.engine])
-    return engine(model, device=arguments.device, dtype=getattr(torch, arguments.dtype), **given)
+    engine, dtype = getattr(tb, ENGINES[arguments.engine]), getattr(torch, arguments.dtype)
+    return engine(model, dtype=dtype, **keywords(arguments, *LOOPY_OPTIONS))
 
 
 def chosen_targets(arguments: Namespace, model: Network) -> list[str]:

@@ -18,6 +18,7 @@ def run(arguments: Namespace) -> None:
             picture = plot.cluster_graph(build(model))
         else:
             evidence, targets = given_evidence(arguments, model), chosen_targets(arguments, model)
-            tally.add(posterior := chosen_engine(arguments, model).marginals(evidence, targets))
+            posterior = chosen_engine(arguments, model).marginals(evidence, targets)
+            tally.add(posterior)
             picture = plot.network(model, evidence, posterior=posterior)
         stream.write(picture.render(kind, arguments.dpi))

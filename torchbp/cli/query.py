@@ -10,7 +10,7 @@ import torch
 
 import torchbp as tb
 from torchbp.cli.arguments import ROW_FORMATS
-from torchbp.cli.batches import Batch, batches
+from torchbp.cli.batches import Batch, batches, by_case
 from torchbp.cli.options import chosen_engine, chosen_targets
 from torchbp.cli.output import chosen_format, opened_output, write_lines
 from torchbp.cli.tally import tallied
@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
         if kind == "mar":
             write_lines(mar_lines((_marginals(score(batch)) for batch in cases), sizes), stream)
         elif kind == "pr":
-            write_lines(pr_lines(_by_case(score(batch).log_evidence) for batch in cases), stream)
+            write_lines(pr_lines(by_case(score(batch).log_evidence) for batch in cases), stream)
         elif kind or arguments.cases is not None:
             write_results((_rows(batch, score(batch)) for batch in cases), stream, kind or "csv")
         else:
@@ -56,17 +56,13 @@ def _marginals(posterior: tb.Posterior) -> np.ndarray:
     return torch.atleast_2d(posterior.flat).numpy(force=True)
 
 
-def _by_case(values: torch.Tensor) -> np.ndarray:
-    return values.reshape(-1).numpy(force=True)
-
-
 def _rows(batch: Batch, posterior: tb.Posterior) -> Any:
     columns = torch.atleast_2d(posterior.flat).T.contiguous().numpy(force=True)
     return result_rows(
         batch.kept,
         [*posterior.columns, "log_evidence"],
-        [*columns, _by_case(posterior.log_evidence)],
-        _by_case(posterior.possible),
+        [*columns, by_case(posterior.log_evidence)],
+        by_case(posterior.possible),
     )
 
 

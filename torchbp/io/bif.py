@@ -9,24 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchbp.errors import listed, quoted
+from torchbp.errors import listed
 from torchbp.io.draft import Draft
 from torchbp.io.export import as_bayesian, row_texts
 from torchbp.io.source import Source, line_ends
+from torchbp.io.statements import CLOSE, start_of, statement_pattern
 from torchbp.models import BayesianNetwork, Model
 from torchbp.models.factor import States
 
-# Repetition is possessive throughout, which keeps time linear on any input.
 # A quote opens a string only at the start of a word, and is doubled inside one.
 _QUOTED = r'"(?<!\w")(?:[^"]++|"")*+"'
 _TEXT = rf'(?:[^{{}};"]++|{_QUOTED}|")*+'
 _NUMBERS = r"(?P<numbers>(?-i:[-+.,0-9eE \s]*+))"
-
-
-def _pattern(text: str) -> re.Pattern[str]:
-    """A pattern that skips the space and semicolons before it, with keywords in any case."""
-    return re.compile(rf"[\s;]*+(?P<start>)(?:{text})", re.IGNORECASE)
-
 
 _STRING_OR_COMMENT = re.compile(rf"{_QUOTED}|/(?<!\w:/)/[^\r\n]*+|/\*(?s:.*?)(?:\*/|\Z)")
 _WORD = re.compile(rf"{_QUOTED}|[^\s,]++")
@@ -37,23 +31,22 @@ _KEYWORDS = "default|discrete|network|probability|property|table|type|variable"
 _PLAIN = re.compile(rf"(?!(?:{_KEYWORDS})$)[A-Za-z_][A-Za-z0-9_]*|[0-9]+")
 _LIST = rf"\((?P<list>(?:[^(){{}};\"]++|{_QUOTED}|\([^(){{}};]*+\)|\")*+)\)"
 
-_BLOCK = _pattern(
+_BLOCK = statement_pattern(
     rf"(?P<keyword>network|variable)\b(?P<name>{_TEXT})\{{"
     rf"|probability\s*+{_LIST}\s*+\{{|\Z"
 )
-_TYPE = _pattern(
+_TYPE = statement_pattern(
     r"type\s++discrete\s*+(?:\[\s*+(?P<count>[0-9]{1,9})\s*+\])?\s*+"
     rf"\{{(?P<list>{_TEXT})\}}"
 )
-_ROW = _pattern(rf"(?:{_LIST}|(?P<keyword>table|default)\b){_NUMBERS}")
+_ROW = statement_pattern(rf"(?:{_LIST}|(?P<keyword>table|default)\b){_NUMBERS}")
 # A property that lacks its semicolon ends at the next line that starts a statement.
-_PROPERTY = _pattern(
+_PROPERTY = statement_pattern(
     rf"property\b(?P<text>(?:{_QUOTED}|\{{[^{{}}\r\n]*+\}}|[^;}}\r\n]"
     rf"|[\r\n]\s*+(?!\(|(?:{_KEYWORDS})\b))*+)"
 )
-_OTHER_TYPE = _pattern(r"type\s++(?!discrete)(?P<kind>\w++)")
+_OTHER_TYPE = statement_pattern(r"type\s++(?!discrete)(?P<kind>\w++)")
 _FUNCTION = re.compile(r'[\s"]*+function[\s=]++(?P<name>\w++)', re.IGNORECASE)
-_CLOSE = _pattern(r"\}")
 
 
 class _Block(NamedTuple):
@@ -64,7 +57,7 @@ class _Block(NamedTuple):
 
     @property
     def offset(self) -> int:
-        return self.head.start("start")
+        return start_of(self.head)
 
 
 def read_bif(source: Source) -> BayesianNetwork:
@@ -117,16 +110,16 @@ def _read_body(source: Source, block: _Block, kind: re.Pattern[str] | None, want
     while True:
         if kind and (match := kind.match(text, offset)):
             block.statements.append(match)
-        elif match := _CLOSE.match(text, offset):
+        elif match := CLOSE.match(text, offset):
             return match.end()
         elif kind is _TYPE and (match := _OTHER_TYPE.match(text, offset)):
             name = _unquoted(block.head["name"].strip())
-            raise source.unsupported(match.start("start"), name, match["kind"])
+            raise source.unsupported(start_of(match), name, match["kind"])
         elif not (match := _PROPERTY.match(text, offset)):
             raise source.unexpected(offset + text.startswith(";", offset), wanted)
         elif kind is _ROW and (function := _FUNCTION.match(match["text"])):
             cause = f'"function {function["name"]}" is not supported. Save the full table instead.'
-            raise source.error(match.start("start"), cause)
+            raise source.error(start_of(match), cause)
         offset = match.end()
 
 
@@ -149,7 +142,7 @@ def _declare(draft: Draft, block: _Block) -> None:
     if len(block.statements) != 1:
         raise source.error(block.offset, f'{name} needs exactly one "type discrete" line.')
     (declaration,) = block.statements
-    offset, text = declaration.start("start"), declaration["list"]
+    offset, text = start_of(declaration), declaration["list"]
     count = int(declaration["count"] or len((_STATE if "," in text else _WORD).findall(text)))
     labels = _labels(text, count)
     if len(labels) != count:
@@ -184,7 +177,7 @@ def _table(
     rows: dict[int | None, list[float]] = {}  # By row number, with the default row under None.
     for statement in block.statements:
         labels, keyword, text = statement.group("list", "keyword", "numbers")
-        offset = statement.start("start")
+        offset = start_of(statement)
         if not keyword:
             row = _row_number(source, statement, parents, indices)
         elif keyword.lower() == "default":
@@ -207,10 +200,8 @@ def _table(
         return np.array([rows[row] for row in range(row_count)]).reshape(shape)
     except KeyError as missing:
         labels = next(islice(product(*(states[p] for p in parents)), missing.args[0], None))
-        cause = (
-            f"{name} has no row for ({', '.join(labels)})." if parents else f"{name} has no table."
-        )
-        raise source.error(block.offset, cause) from None
+        lacking = f"row for ({', '.join(labels)})" if parents else "table"
+        raise source.error(block.offset, f"{name} has no {lacking}.") from None
 
 
 def _regular_table(
@@ -229,14 +220,13 @@ def _row_number(
     labels = _labels(row["list"], len(parents))
     if len(labels) != len(parents):
         cause = f"The row needs one state for each parent: {listed(parents) or 'there is none'}."
-        raise source.error(row.start("start"), cause)
+        raise source.error(start_of(row), cause)
     number = 0
     try:
         for axis, index in enumerate(indices):
             number = number * len(index) + index[labels[axis]]
     except KeyError:
-        cause = f"{quoted(labels[axis])} is not a state of {parents[axis]}."
-        raise source.error(row.start("start"), f"{cause} Its states are {listed(index)}.") from None
+        raise source.unknown_state(start_of(row), labels[axis], parents[axis], index) from None
     return number
 
 

@@ -48,12 +48,13 @@ class CaseTable:
                 raise EvidenceError(f"{place}There is no column {quoted(name)}.{hint}")
         self.kept = {name: kept[name] for name in keep}
         self.unnamed = sorted({*range(len(header))} - {*self.variables.values(), *kept.values()})
-        for name in filter(None, (header[column].strip() for column in self.unnamed)):
-            raise EvidenceError(
-                f"{place}The column {quoted(name)} is not a variable of the "
-                f"model.{suggestion(name, model.variables)} If it is no evidence, name it with "
-                "--keep, or with ignore= in Python."
-            )
+        for column in self.unnamed:
+            if name := header[column].strip():
+                hint = suggestion(name, model.variables)
+                raise EvidenceError(
+                    f"{place}The column {quoted(name)} is not a variable of the model.{hint} "
+                    "If it is no evidence, name it with --keep, or with ignore= in Python."
+                )
 
     def cases(
         self, rows: pa.RecordBatch, place: Callable[[int], str], progress: float | None
@@ -63,9 +64,8 @@ class CaseTable:
             name: _respelled(rows.column(column), name, self._model.states[name])
             for name, column in self.variables.items()
         }
-        labels = LabelColumns(
-            pa.record_batch(columns) if columns else rows.select([]), self._model, place=place
-        )
+        evidence = pa.record_batch(columns) if columns else rows.select([])
+        labels = LabelColumns(evidence, self._model, place=place)
         kept = {name: rows.column(column) for name, column in self.kept.items()}
         return Cases(rows.num_rows, labels.variables, labels.indices, kept, progress)
 

@@ -34,11 +34,10 @@ class Layout(NamedTuple):
         return len(self.header.cells) > 1
 
     def is_case(self, row: Row) -> bool:
-        """Only a blank line that does not fill the header's columns is none."""
+        """Every row is a case, except a blank line that does not fill the header's columns."""
         is_blank = not self.delimiter.join(row.cells).strip()
-        return not (
-            is_blank and self.skips_blank_lines and len(row.cells) != len(self.header.cells)
-        )
+        fills_columns = len(row.cells) == len(self.header.cells)
+        return fills_columns or not (is_blank and self.skips_blank_lines)
 
     def rows(self, block: Block) -> Iterator[Row]:
         """Arrow counts no lines, so a message that names one parses its block again."""

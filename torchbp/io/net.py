@@ -12,43 +12,36 @@ from torchbp.io.draft import Draft, filled_labels
 from torchbp.io.export import as_bayesian, row_texts
 from torchbp.io.identifiers import NAME_ATTRIBUTE, identifiers, true_name
 from torchbp.io.source import MOST_DEPTH, Source
+from torchbp.io.statements import CLOSE, start_of, statement_pattern
 from torchbp.models import BayesianNetwork, Model
 from torchbp.models.factor import ROW_TOLERANCE
 
-# Repetition is possessive throughout, which keeps time linear on any input.
 # Some tools escape nothing, so `\";` at the end of a line closes a string, as after a folder.
 _INSIDE_STRING = r'(?:[^"\\]++|\\(?=";[ \t]*+[\r\n])|\\.)*+'
 _STRING = rf'"{_INSIDE_STRING}"'
 _NAME = rf'(?:{_STRING}|[^\s(){{}}|=;:,"]++)'
 
-
-def _pattern(text: str) -> re.Pattern[str]:
-    """A pattern that skips the space and semicolons before it, with keywords in any case."""
-    return re.compile(rf"[\s;]*+(?P<start>)(?:{text})", re.IGNORECASE | re.DOTALL)
-
-
 _STRING_OR_COMMENT = re.compile(rf'("{_INSIDE_STRING}"?)|%[^\r\n]*+', re.DOTALL)
 _WORD = re.compile(rf'{_STRING}|[^\s,"]++', re.DOTALL)
-_CLASS = _pattern(rf"class\s++{_NAME}\s*+\{{")
-_HEAD = _pattern(
+_CLASS = statement_pattern(rf"class\s++{_NAME}\s*+\{{")
+_HEAD = statement_pattern(
     rf"(?:net(?:\s++{_NAME})?+"
     rf"|potential\s*+\((?P<children>(?:[\s,]*+{_NAME})*+)\s*+"
     rf"(?:\|(?P<parents>(?:[\s,]*+{_NAME})*+)\s*+)?+\)"
     rf"|(?:(?:discrete|chance)\s++)*+node\s++(?P<node>{_NAME}))\s*+\{{"
 )
-_OTHER_NODE = _pattern(
+_OTHER_NODE = statement_pattern(
     r"(?:discrete\s++)?+(?P<kind>continuous|decision|utility|function|instance|temporal)\s++"
     rf"(?:node\s++)?(?P<name>{_NAME})"
 )
 # Only states without quotes and expressions hold "=", so elsewhere it shows a missing semicolon.
 _ASSIGNMENT = r"(?P<key>{})\s*+=\s*+(?P<value>{})\s*+(?:;|(?=\}}))"
-_STATES = _pattern(
+_STATES = statement_pattern(
     _ASSIGNMENT.format("states", rf'\((?:{_STRING}|[^)"{{}}]++|\)(?!\s*+(?:[;}}]|\w++\s*+=)))*+\)')
 )
-_EXPRESSIONS = _pattern(_ASSIGNMENT.format("model_data", rf'(?:{_STRING}|[^;"{{}}]++)*+'))
-_ATTRIBUTE = _pattern(_ASSIGNMENT.format(r"[\w.-]++", rf'(?:{_STRING}|[^;"{{}}=]++)*+'))
-_CLOSE = _pattern(r"\}")
-_END = _pattern(r"\Z")
+_EXPRESSIONS = statement_pattern(_ASSIGNMENT.format("model_data", rf'(?:{_STRING}|[^;"{{}}]++)*+'))
+_ATTRIBUTE = statement_pattern(_ASSIGNMENT.format(r"[\w.-]++", rf'(?:{_STRING}|[^;"{{}}=]++)*+'))
+_END = statement_pattern(r"\Z")
 
 _ESCAPES = {"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _ESCAPED = str.maketrans(_ESCAPES)
@@ -63,7 +56,7 @@ class _Block(NamedTuple):
 
     @property
     def offset(self) -> int:
-        return self.head.start("start")
+        return start_of(self.head)
 
     def words(self, key: str) -> list[str]:
         """The items of an attribute, which is a list or a single value. Empty if it is absent."""
@@ -99,13 +92,13 @@ def _blocks(source: Source) -> Iterator[_Block]:
     text = source.text
     in_class = _CLASS.match(text)
     offset = in_class.end() if in_class else 0
-    while not (end := (_CLOSE if in_class else _END).match(text, offset)):
+    while not (end := (CLOSE if in_class else _END).match(text, offset)):
         if head := _HEAD.match(text, offset):
             block = _Block(head, {})
             offset = _read_body(source, block)
             yield block
         elif other := _OTHER_NODE.match(text, offset):
-            raise source.unsupported(other.start("start"), other["name"], other["kind"])
+            raise source.unsupported(start_of(other), other["name"], other["kind"])
         elif in_class and (attribute := _attribute(source, offset, _ATTRIBUTE)):
             offset = attribute.end()
         else:
@@ -117,12 +110,12 @@ def _blocks(source: Source) -> Iterator[_Block]:
 def _read_body(source: Source, block: _Block) -> int:
     """Collect the attributes of `block`, and return the offset after its closing brace."""
     offset = block.head.end()
-    while not (close := _CLOSE.match(source.text, offset)):
+    while not (close := CLOSE.match(source.text, offset)):
         if not (attribute := _attribute(source, offset, _STATES, _EXPRESSIONS, _ATTRIBUTE)):
             raise source.unexpected(offset, '"name = value;" or "}"')
         key, offset = attribute["key"].lower(), attribute.end()
         if key in ("states", "data") and key in block.attributes:
-            raise source.error(attribute.start("start"), f'The block has "{key}" twice.')
+            raise source.error(start_of(attribute), f'The block has "{key}" twice.')
         block.attributes[key] = attribute
     return close.end()
 
@@ -131,7 +124,7 @@ def _attribute(source: Source, offset: int, *patterns: re.Pattern[str]) -> re.Ma
     for pattern in patterns:
         if match := pattern.match(source.text, offset):
             if match["value"].count("(") > MOST_DEPTH:
-                source.check_depth(match.start("start"), _depth(match["value"]))
+                source.check_depth(start_of(match), _depth(match["value"]))
             return match
     return None
 
@@ -173,7 +166,7 @@ def _table(source: Source, potential: _Block, name: str, shape: list[int]) -> np
             cause += ' Expressions in "model_data" are not supported: generate the table in Hugin.'
         raise source.error(potential.offset, cause)
     data = potential.attributes["data"]
-    offset, text = data.start("start"), data["value"]
+    offset, text = start_of(data), data["value"]
     if text.count("(") != text.count(")"):
         raise source.error(offset, f"The parentheses in the data of {name} do not match.")
     table = source.table(offset, text.replace("(", " ").replace(")", " "), name, shape)

@@ -1,14 +1,14 @@
 """What the readers of text formats share: limits, and errors that name a file and a line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
-from torchbp.errors import FormatError, ModelError, quoted
+from torchbp.errors import FormatError, ModelError, listed, quoted
 from torchbp.io.files import FilePath, decoded, reading
 
 # A few bytes can declare or unpack to any amount of memory, so these come before any allocation.
@@ -17,7 +17,6 @@ MOST_CELLS = 50_000_000
 MOST_AXES = 60
 MOST_DEPTH = 100
 
-LINE_END = re.compile(r"\r\n?|\n")
 _DECIMAL_COMMA = re.compile(r"\b0,[0-9]++(?!\.)")
 
 
@@ -47,6 +46,12 @@ class Source:
     def unsupported(self, offset: int, name: str, kind: str) -> FormatError:
         cause = f"{name} is a node of the kind {quoted(kind)}, which is not supported."
         return self.error(offset, f"{cause} Only discrete chance nodes are.")
+
+    def unknown_state(
+        self, offset: int, label: str, name: str, states: Collection[str]
+    ) -> FormatError:
+        cause = f"{quoted(label)} is not a state of {name}. Its states are {listed(states)}."
+        return self.error(offset, cause)
 
     @contextmanager
     def blame(self, offset: int) -> Iterator[None]:

@@ -8,7 +8,6 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from torchbp.errors import listed, quoted
 from torchbp.io.draft import Draft, filled_labels
 from torchbp.io.export import as_bayesian, row_texts
 from torchbp.io.identifiers import NAME_ATTRIBUTE, identifiers, true_name
@@ -94,8 +93,7 @@ def _deterministic(document: Document, node: Element, name: str, shape: list[int
     try:
         columns = np.array([indices[outcome] for outcome in outcomes])
     except KeyError as unknown:
-        cause = f"{quoted(unknown.args[0])} is not a state of {name}."
-        raise document.error(element.line, f"{cause} Its states are {listed(indices)}.") from None
+        raise document.unknown_state(element.line, unknown.args[0], name, indices) from None
     table = np.zeros((rows, shape[-1]))
     table[np.arange(rows), columns] = 1
     return table.reshape(shape)
