@@ -65,6 +65,10 @@ def test_what_cannot_be_drawn_is_refused(net):
         tb.plot.network(net, posterior=tb.CliqueTreeBP(net).marginals(log=True))
     with pytest.raises(tb.EvidenceError, match="LoopyBP"):
         tb.plot.convergence(tb.CliqueTreeBP(net).marginals())
+    with pytest.raises(tb.ModelError, match="a network, not a CliqueTreeBP"):
+        tb.plot.network(tb.CliqueTreeBP(net))
+    with pytest.raises(tb.ModelError, match="a ClusterGraph, not a BayesianNetwork"):
+        tb.plot.cluster_graph(net)
     with pytest.raises(tb.ModelError, match="2,001 nodes"):
         tb.plot.network(tb.MarkovNetwork({f"v{i}": 2 for i in range(2001)}))
 

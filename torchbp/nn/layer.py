@@ -8,15 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchbp.errors import quoted
 from torchbp.inference import Assignment, Calibration, CliqueTreeBP, LoopyBP, Posterior
 from torchbp.inference.engine import Engine
 from torchbp.inference.results import Columns
-from torchbp.learning.tables import Learn, LearnedTables, row_log_softmax
+from torchbp.learning.tables import Learn, LearnedTables, chosen_keys, row_log_softmax
 from torchbp.models import Model
 from torchbp.models.factor import Key
-from torchbp.nn import operators
-from torchbp.nn.stored import stored_names, without_digest
+from torchbp.nn import operators, stored
 
 
 class BeliefLayer(torch.nn.Module):
@@ -91,8 +89,10 @@ class BeliefLayer(torch.nn.Module):
 
     def table(self, key: Key) -> Tensor:
         """One table as it is now, with gradients, in the form that the model has it."""
-        logs = self._logs(self.logits)[self._tables.vector.span(key)].view(self._tables.shape(key))
-        return (logs if self._tables.model.factors[key].log else logs.exp()).to(self._engine.dtype)
+        tables = self._tables
+        chosen_keys(tables.model, [key], "table()")
+        logs = self._logs(self.logits)[tables.vector.span(key)].view(tables.shape(key))
+        return (logs if tables.model.factors[key].log else logs.exp()).to(self._engine.dtype)
 
     def to_model(self) -> Model:
         """A model with the tables as they are now, in float64 on the CPU and without gradients."""
@@ -184,19 +184,10 @@ class BeliefLayer(torch.nn.Module):
 
     @cached_property
     def _stored_names(self) -> dict[str, Key]:
-        return stored_names(self._tables)
+        return stored.names_of(self._tables)
 
     def _stored_tables(self, logits: Tensor) -> dict[str, Tensor]:
-        """Views, since weight averaging writes to a state dict in place."""
-        tables, views = self._tables, {}
-        learned_before = tables.learned.numpy().cumsum() - 1
-        for name, key in self._stored_names.items():
-            span = tables.vector.span(key)
-            entries = self._frozen[span]
-            if tables.is_learned(key):
-                entries = logits.narrow(0, int(learned_before[span.start]), len(entries))
-            views[name] = entries.view(tables.shape(key))
-        return views
+        return stored.views(self._tables, self._stored_names, logits, self._frozen)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -221,14 +212,7 @@ class BeliefLayer(torch.nn.Module):
         saved = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         missing_keys += [prefix + name for name in own if name not in saved]
         unexpected_keys += [prefix + name for name in saved if name not in own]
-        keys = {without_digest(name): key for name, key in self._stored_names.items()}
-        faults = [
-            f"The saved table {quoted(keys[without_digest(name)])} is of another model: its "
-            "variables, states, zeros or ties differ."
-            for name, table in saved.items()
-            if without_digest(name) in keys
-            and (name not in own or getattr(table, "shape", None) != own[name].shape)
-        ]
+        faults = stored.mismatches(self._stored_names, own, saved)
         error_msgs += faults
         if not faults:
             with torch.no_grad():

@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 from math import isqrt
-from typing import TYPE_CHECKING
 
+import torchbp as tb
 from torchbp.plot.canvas import LINE_HEIGHT, PADDING, Canvas, text_width
 from torchbp.plot.layout import Point, arranged, check_size
 from torchbp.plot.picture import BLUE, INK, MUTED, PALE_BLUE, RULE, Picture, shortened
-
-if TYPE_CHECKING:
-    from torchbp import ClusterGraph
 
 _LAYER_GAP = 12.0
 _SHORT_LINE = 14
 
 
-def cluster_graph(graph: "ClusterGraph") -> Picture:
+def cluster_graph(graph: tb.ClusterGraph) -> Picture:
     """Clusters in blue boxes, and between two of them their sepset in a white one."""
+    if not isinstance(graph, tb.ClusterGraph):
+        raise tb.ModelError(
+            f"plot.cluster_graph draws a ClusterGraph, not a {type(graph).__name__}. "
+            "An engine's is engine.graph, and ClusterGraph.clique_tree(model) makes one."
+        )
     count = len(graph.clusters)
     check_size(count + len(graph.sepsets))
     texts = [_lines(names) for names in (*graph.clusters, *graph.sepsets.values())]
@@ -24,14 +26,12 @@ def cluster_graph(graph: "ClusterGraph") -> Picture:
     edges = [(end, sepset) for sepset, ends in enumerate(graph.sepsets, count) for end in ends]
     layout = arranged(sizes, edges, False, _LAYER_GAP)
     canvas = Canvas(layout, arrows=False)
-    for node, (lines, size, (left, top)) in enumerate(
-        zip(texts, sizes, layout.corners, strict=True)
-    ):
+    for node, (left, top) in enumerate(layout.corners):
         fill, outline, ink = (PALE_BLUE, BLUE, INK) if node < count else ("white", RULE, MUTED)
-        canvas.box((left, top), size, fill, outline)
-        for row, line in enumerate(lines):
+        canvas.box((left, top), sizes[node], fill, outline)
+        for row, line in enumerate(texts[node]):
             middle = top + PADDING / 2 + LINE_HEIGHT * (row + 0.5)
-            canvas.text(left + size[0] / 2, middle, line, ha="center", color=ink)
+            canvas.text(left + sizes[node][0] / 2, middle, line, ha="center", color=ink)
     return canvas.picture
 
 

@@ -1,7 +1,7 @@
 """How runs progress: the convergence of loopy BP, and the log-likelihood of learning."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,11 +9,6 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 import torchbp as tb
 from torchbp.plot.picture import PLAIN_TEXT, Picture, shortened
-
-
-class LearningRun(Protocol):
-    @property
-    def log_likelihoods(self) -> Sequence[float]: ...
 
 
 def convergence(posteriors: tb.Posterior | Mapping[str, tb.Posterior]) -> Picture:
@@ -36,7 +31,7 @@ def convergence(posteriors: tb.Posterior | Mapping[str, tb.Posterior]) -> Pictur
     return picture
 
 
-def learning(results: LearningRun | Mapping[str, LearningRun]) -> Picture:
+def learning(results: tb.FitResult | Mapping[str, tb.FitResult]) -> Picture:
     """The log-likelihood of the data before each update of `fit`.
 
     A dict of results gives one curve for each, named by its key.

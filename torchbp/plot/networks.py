@@ -1,27 +1,15 @@
 """A network, with a bar chart of the posterior in each node."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torchbp as tb
-from torchbp.plot.canvas import LINE_HEIGHT, PADDING, Canvas, text_width
+from torchbp.plot.canvas import Canvas
+from torchbp.plot.charts import chart_of
 from torchbp.plot.layers import Edge
-from torchbp.plot.layout import Point, arranged, check_size
-from torchbp.plot.picture import (
-    BLUE,
-    MUTED,
-    ORANGE,
-    PALE_BLUE,
-    PALE_ORANGE,
-    RULE,
-    Picture,
-    shortened,
-)
+from torchbp.plot.layout import arranged, check_size
+from torchbp.plot.picture import MUTED, Picture
 
-_MOST_BARS = 8
-_BAR_LENGTH = 34.0
-_TITLE_HEIGHT = 16.0
 _FACTOR_SIZE = (8.0, 8.0)
 _LAYER_GAP = 24.0
 
@@ -38,6 +26,8 @@ def network(
     `posterior` is any engine's answer for that case; by default `CliqueTreeBP` gives it.
     `variables` limits the picture to some, with the edges among them.
     """
+    if not isinstance(model, tb.BayesianNetwork | tb.MarkovNetwork):
+        raise tb.ModelError(f"plot.network draws a network, not a {type(model).__name__}.")
     if evidence is not None and not isinstance(evidence, Mapping):
         raise tb.EvidenceError(
             'A picture takes evidence as a dict, such as {"rain": "yes"}. '
@@ -55,7 +45,7 @@ def network(
 
     given = {model.position(name) for name, label in (evidence or {}).items() if label is not None}
     charts = [
-        _chart(name, model.states[name], posterior[name].tolist(), model.position(name) in given)
+        chart_of(name, model.states[name], posterior[name].tolist(), model.position(name) in given)
         for name in names
     ]
     directed = isinstance(model, tb.BayesianNetwork)
@@ -84,52 +74,3 @@ def _edges(
     large = sorted(nodes for nodes in shown if len(nodes) > 2)
     edges += [(node, factor) for factor, nodes in enumerate(large, len(names)) for node in nodes]
     return edges, len(large)
-
-
-@dataclass(frozen=True, slots=True)
-class _Chart:
-    title: str
-    bars: list[tuple[str, float]]
-    observed: bool
-
-    @property
-    def size(self) -> Point:
-        labels = max(text_width(label) for label, _ in self.bars)
-        row = labels + _BAR_LENGTH + text_width(_percent(0.9999)) + 2 * PADDING
-        width = max(row, text_width(self.title, "bold")) + 2 * PADDING
-        return width, _TITLE_HEIGHT + LINE_HEIGHT * len(self.bars) + PADDING
-
-    def draw(self, canvas: Canvas, corner: Point) -> None:
-        (left, top), (width, height) = corner, self.size
-        colour, track = (ORANGE, PALE_ORANGE) if self.observed else (BLUE, PALE_BLUE)
-        # The heavier outline marks evidence in a print without colour too.
-        style = (PALE_ORANGE, ORANGE, 2.0) if self.observed else ("white", RULE, 0.8)
-        canvas.box(corner, (width, height), *style)
-        canvas.text(left + width / 2, top + 9, self.title, ha="center", weight="bold")
-        start = left + width - 2 * PADDING - text_width(_percent(0.9999)) - _BAR_LENGTH
-        for row, (label, p) in enumerate(self.bars):
-            middle = top + _TITLE_HEIGHT + LINE_HEIGHT * (row + 0.5) + 1
-            canvas.text(left + PADDING, middle, label)
-            canvas.bar((start, middle - 4), (_BAR_LENGTH, 8), track)
-            canvas.bar((start, middle - 4), (_BAR_LENGTH * p, 8), colour)
-            canvas.text(left + width - PADDING, middle, _percent(p), ha="right")
-
-
-def _chart(name: str, states: Sequence[str], marginal: list[float], given: bool) -> _Chart:
-    if not abs(sum(marginal) - 1) < 1e-3:
-        raise tb.EvidenceError(f"The posterior of {name} does not sum to 1. Leave out log=True.")
-    bars = [(shortened(state), p) for state, p in zip(states, marginal, strict=True)]
-    if len(bars) > _MOST_BARS:
-        likeliest = sorted(range(len(bars)), key=lambda state: -marginal[state])
-        shown, rest = likeliest[: _MOST_BARS - 1], likeliest[_MOST_BARS - 1 :]
-        others = f"{len(rest):,} others", sum(marginal[state] for state in rest)
-        bars = [*(bars[state] for state in sorted(shown)), others]
-    # A null of any kind, such as NaN, leaves a variable uncertain.
-    return _Chart(shortened(name), bars, given and sum(p > 0 for p in marginal) == 1)
-
-
-def _percent(p: float) -> str:
-    """Only a certainty shows as 0% or 100%."""
-    if p <= 0 or p >= 1:
-        return f"{p:.0%}"
-    return "<1%" if p < 0.01 else ">99%" if p > 0.99 else f"{p:.0%}"
