@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "io": {"models"},
     "learning": {"inference", "models"},
     "nn": {"inference", "learning", "models"},
+    "scoring": {"inference", "io", "models"},
     "plot": {*torchbp.__all__},
     "cli": {"io", "plot", *torchbp.__all__},
 }
@@ -51,6 +52,7 @@ def test_a_package_imports_only_what_it_may(package):
         ("import torchbp", "torch numba numpy"),
         ("import torchbp.plan.lowering, torchbp.plan.annealing", "torch"),
         ("from torchbp import CliqueTreeBP, load", "numba pyarrow pandas narwhals"),
+        ("from torchbp import BatchScorer", "ray"),
     ],
 )
 def test_heavy_libraries_load_only_when_needed(statement, absent):

@@ -31,10 +31,12 @@ if TYPE_CHECKING:
     from torchbp.io import from_pgmpy, from_pyagrum, load, load_evidence, save, to_pgmpy
     from torchbp.learning import Chunk, FitResult, fit
     from torchbp.models import BayesianNetwork, ClusterGraph, MarkovNetwork, Node
+    from torchbp.scoring import BatchScorer
 
 __all__ = [
     "Assignment",
     "BackendError",
+    "BatchScorer",
     "BayesianNetwork",
     "Calibration",
     "Chunk",
@@ -75,6 +77,7 @@ _PACKAGE_OF = {
     **dict.fromkeys(["Chunk", "FitResult", "fit"], "learning"),
     **dict.fromkeys(["load", "load_evidence", "save"], "io"),
     **dict.fromkeys(["from_pgmpy", "from_pyagrum", "to_pgmpy"], "io"),
+    "BatchScorer": "scoring",
 }
 
 
