@@ -245,3 +245,11 @@ def test_a_gzip_bomb_is_refused_in_bounded_memory(load):
         assert tracemalloc.get_traced_memory()[1] < 270 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_swapped_arguments_are_named():
+    net = tb.BayesianNetwork()
+    with pytest.raises(tb.ModelError, match=r"In save\(model, path\), .* not a str"):
+        tb.save("net.bif", net)
+    with pytest.raises(tb.ModelError, match=r"In load_evidence\(path, model\), .* not a str"):
+        tb.load_evidence(net, "cases.csv")

@@ -84,6 +84,8 @@ def test_the_other_queries():
     assert_close(layer.table("holmes"), net.tables["holmes"], 1e-12)
     with pytest.raises(tb.ModelError, match=r'no table of the model\. Did you mean "holmes"'):
         layer.table("holms")
+    with pytest.raises(tb.ModelError, match="engine= takes a class"):
+        tb.nn.BeliefLayer(net, engine=tb.LoopyBP(net))
 
 
 def test_a_markov_network_with_one_tied_table_has_the_gradient_of_enumeration():

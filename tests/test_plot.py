@@ -65,6 +65,10 @@ def test_what_cannot_be_drawn_is_refused(net):
         tb.plot.network(net, posterior=tb.CliqueTreeBP(net).marginals(log=True))
     with pytest.raises(tb.EvidenceError, match="LoopyBP"):
         tb.plot.convergence(tb.CliqueTreeBP(net).marginals())
+    with pytest.raises(tb.EvidenceError, match="result of fit"):
+        tb.plot.learning([-9.0, -5.0])
+    with pytest.raises(tb.EvidenceError, match="what marginals returns"):
+        tb.plot.network(net, posterior=tb.CliqueTreeBP(net).mpe())
     with pytest.raises(tb.ModelError, match="a network, not a CliqueTreeBP"):
         tb.plot.network(tb.CliqueTreeBP(net))
     with pytest.raises(tb.ModelError, match="a ClusterGraph, not a BayesianNetwork"):

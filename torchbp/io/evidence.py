@@ -8,6 +8,7 @@ import torch
 from torchbp.errors import EvidenceError, quoted
 from torchbp.io.cases import Cases, Extras
 from torchbp.io.evid import read_evid
+from torchbp.io.export import require_network
 from torchbp.io.files import FilePath, extension
 from torchbp.io.source import read_source
 from torchbp.models import Model
@@ -19,6 +20,7 @@ def load_evidence(path: FilePath, model: Model, *, ignore: Sequence[str] = ()) -
     The file is UAI evidence if its extension is ".evid", and otherwise CSV, TSV or Parquet with
     variables for columns. "-" is stdin. `ignore` names columns to drop, variables or not.
     """
+    require_network(model, "load_evidence(path, model)")
     width = len(model.variables)
     ignored = Extras([ignore] if isinstance(ignore, str) else ignore, are_evidence=False)
     indices = [cases.indices(0, cases.count, width) for cases in _read(path, model, ignored)]

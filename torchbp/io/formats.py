@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torchbp.errors import FormatError, listed
 from torchbp.io.bif import read_bif, write_bif
+from torchbp.io.export import require_network
 from torchbp.io.fg import read_fg
 from torchbp.io.files import FilePath, extension, writing
 from torchbp.io.net import read_net, write_net
@@ -66,6 +67,7 @@ def save(model: Model, path: FilePath) -> None:
 
     The file is replaced whole or not at all.
     """
+    require_network(model, "save(model, path)")
     write = _handler(_WRITERS, path, "written")
     try:
         with writing(path) as stream:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchbp.errors import ModelError, listed
-from torchbp.io.export import full_table
+from torchbp.io.export import full_table, require_network
 from torchbp.models import BayesianNetwork, MarkovNetwork, Model, Node
 from torchbp.models.factor import as_table
 
@@ -90,6 +90,7 @@ def to_pgmpy(model: Model) -> Any:
     from pgmpy.factors.discrete import DiscreteFactor, TabularCPD
     from pgmpy.models import DiscreteBayesianNetwork, DiscreteMarkovNetwork
 
+    require_network(model, "to_pgmpy(model)")
     bayesian = isinstance(model, BayesianNetwork)
     result = DiscreteBayesianNetwork() if bayesian else DiscreteMarkovNetwork()
     result.add_nodes_from(model.variables)

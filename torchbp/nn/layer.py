@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from torchbp.errors import ModelError
 from torchbp.inference import Assignment, Calibration, CliqueTreeBP, LoopyBP, Posterior
 from torchbp.inference.engine import Engine
 from torchbp.inference.results import Columns
@@ -38,6 +39,8 @@ class BeliefLayer(torch.nn.Module):
     ) -> None:
         """`learn` is True, False or the keys of the tables to learn. `options` go to `engine`."""
         super().__init__()
+        if not callable(engine):
+            raise ModelError(f"engine= takes a class, such as tb.LoopyBP, not {engine!r}.")
         self._tables = tables = LearnedTables(model, learn)
         self._make_engine, self._options = engine, options
         self._engine = engine(tables.model, device=device, dtype=dtype, **options)

@@ -16,11 +16,9 @@ def convergence(posteriors: tb.Posterior | Mapping[str, tb.Posterior]) -> Pictur
 
     A dict of posteriors gives one curve for each, named by its key.
     """
-    runs = {"": posteriors} if isinstance(posteriors, tb.Posterior) else posteriors
+    runs = _named(posteriors, "iterations", "Only a result of LoopyBP has a convergence curve.")
     picture, axes = _chart("sweeps", "cases converged")
     for posterior in runs.values():
-        if posterior.converged is None or posterior.iterations is None:
-            raise tb.EvidenceError("Only a posterior from LoopyBP has a convergence curve.")
         sweeps = posterior.iterations[posterior.possible].numpy(force=True)
         converged = posterior.converged[posterior.possible].numpy(force=True)
         counts = np.bincount(sweeps[converged], minlength=1 + sweeps.max(initial=1))
@@ -36,13 +34,22 @@ def learning(results: tb.FitResult | Mapping[str, tb.FitResult]) -> Picture:
 
     A dict of results gives one curve for each, named by its key.
     """
-    runs = results if isinstance(results, Mapping) else {"": results}
+    runs = _named(results, "log_likelihoods", "Only a result of fit has a learning curve.")
     picture, axes = _chart("updates", "log-likelihood")
     for result in runs.values():
         axes.plot([float(value) for value in result.log_likelihoods], marker=".")
     axes.ticklabel_format(axis="y", useOffset=False)
     _name_curves(axes, list(runs))
     return picture
+
+
+def _named(given: Any, needed: str, refusal: str) -> Mapping[Any, Any]:
+    """One result or a dict of them, as a dict. Each must have the attribute `needed`."""
+    several = isinstance(given, Mapping) and not isinstance(given, tb.Posterior)
+    runs = given if several else {"": given}
+    if any(getattr(run, needed, None) is None for run in runs.values()):
+        raise tb.EvidenceError(refusal)
+    return runs
 
 
 def _chart(across: str, up: str) -> tuple[Picture, Axes]:

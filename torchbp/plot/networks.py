@@ -33,6 +33,8 @@ def network(
             'A picture takes evidence as a dict, such as {"rain": "yes"}. '
             "An engine's answer goes in posterior=."
         )
+    if not isinstance(posterior, tb.Posterior | None):
+        raise tb.EvidenceError(f"posterior= takes what marginals returns, not {posterior!r}.")
     if variables is None:
         variables = model.variables if posterior is None else posterior
     asked = [variables] if isinstance(variables, str) else variables
