@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ import pytest
 from torchbp.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 # A block of Python may be followed by a block marked `output`, which holds what it prints.
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n```output\n(.*?)^```)?", re.M | re.S)
 
@@ -36,10 +38,27 @@ def test_the_examples_of_a_page(page, capfd):
             assert capfd.readouterr().out == shown
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_the_help(capsys, monkeypatch):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    examples = re.findall(r"^  torchbp (.*?)(?: < .*)?$", capsys.readouterr().out, re.M)
+    assert examples
+    with open("examples/cases.csv") as cases:
+        monkeypatch.setattr(sys, "stdin", cases)
+        assert [example for example in examples if main(shlex.split(example))] == []
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *NOTEBOOKS], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
 
 
 def test_the_first_example_scores_a_million_cases(capsys):
