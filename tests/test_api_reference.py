@@ -46,6 +46,7 @@ def owners():
         "graph": engine.graph,
         "fitted": tb.fit(net, torch.zeros(1, 4, dtype=torch.int64)),
         "layer": tb.nn.BeliefLayer(net),
+        "scorer": tb.BatchScorer(net),
         "picture": tb.plot.Picture(),
     }
 
