@@ -1,9 +1,9 @@
 """Keeping plans."""
 
-import gc
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+
+from torchbp.backends.collector import no_cycle_collection
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
@@ -31,15 +31,3 @@ class RecentCache(Generic[Key, Item]):
                 self._items.pop(stale, None)
         self._items[key] = item
         return item
-
-
-@contextmanager
-def no_cycle_collection() -> Iterator[None]:
-    """Planning makes millions of objects and no cycles; looking for some would double its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -18,8 +18,9 @@ from torchbp.inference.evidence import (
     observed_columns,
     parse_evidence,
 )
-from torchbp.inference.given_tables import GivenTable, Role, parse_given_tables
+from torchbp.inference.given_tables import GivenTable, Role, checked_rows, parse_given_tables
 from torchbp.inference.table_vector import BoundVector
+from torchbp.inference.transfer import joined, streamed, to_device
 from torchbp.models import Model
 from torchbp.models.labels import UNOBSERVED
 from torchbp.models.model import first_repeated
@@ -77,12 +78,14 @@ class Call:
         in_order = indices if self.evidence.tensor is not None and variables is None else None
         variables = self.evidence.variables if variables is None else variables
         call.evidence = Evidence(
-            variables, call.rows, lambda start, stop: indices[start:stop], in_order
+            variables, call.rows, lambda start, stop: indices[start:stop], in_order, indices.is_cpu
         )
+        devices = {table.values.device for table in self.given if table.cases is not None}
+        chosen = {device: to_device(cases, device) for device in devices}
         call.given = [
             table
             if table.cases is None
-            else replace(table, values=table.values[cases.to(table.values.device)], cases=call.rows)
+            else replace(table, values=table.values[chosen[table.values.device]], cases=call.rows)
             for table in self.given
         ]
         return call
@@ -90,13 +93,13 @@ class Call:
     def checked_indices(self, start: int, stop: int) -> Tensor:
         """After checking all the inputs of these cases, while their numbers are still known."""
         check_indices(indices := self.indices(start, stop), self.evidence, self.model, start)
-        for table in self.given:
-            table.rows(start, stop, self.model)
+        checked_rows(self.given, start, stop, self.model)
         return indices
 
     def uniform(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         source = device if self.generator is None else self.generator.device
-        return torch.rand(shape, generator=self.generator, dtype=dtype, device=source).to(device)
+        draws = torch.rand(shape, generator=self.generator, dtype=dtype, device=source)
+        return to_device(draws, device)
 
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Rounding a float64 input to float32 could turn a small entry to zero unnoticed."""
@@ -122,20 +125,29 @@ class Call:
         row = self.evidence.read(0, 1)
         return row if stop - start == 1 else row.expand(stop - start, -1)
 
+    def indices_on(self, device: torch.device, start: int, stop: int) -> Tensor:
+        """The same, on a device."""
+        _, cases, read, _, on_host = self.evidence
+        if device.type == "cpu" or not on_host:
+            return self.indices(start, stop).to(device)
+        if cases is None:
+            return to_device(read(0, 1), device).expand(stop - start, -1)
+        return streamed(read, start, stop, len(self.evidence.variables), device)
+
     def in_model_order(self, indices: Tensor) -> Tensor:
         """The same with a column for every variable."""
         if self.evidence.tensor is not None:
             return indices
         full = indices.new_full((indices.shape[0], len(self.model.variables)), UNOBSERVED)
         columns = torch.from_numpy(np.array(self.evidence.variables, np.int64))
-        return full.index_copy_(1, columns.to(full.device), indices)
+        return full.index_copy_(1, to_device(columns, full.device), indices)
 
     def shared(self, model_tables: Tensor) -> Tensor:
         """The model's vector of tables, followed by the stand-ins that all cases share."""
-        own = [table.rows(0, 1, self.model)[0] for table in self.given if not table.role.per_case]
-        if not own:
+        if not (own := [table for table in self.given if not table.role.per_case]):
             return model_tables
-        return torch.cat([model_tables, *[table.to(model_tables) for table in own]])
+        rows = [row[0] for row in checked_rows(own, 0, 1, self.model)]
+        return joined([model_tables, *rows], model_tables.device)
 
     def varying(self, model_tables: np.ndarray) -> np.ndarray:
         """The same for which entries need a gradient."""
@@ -144,8 +156,14 @@ class Call:
 
     def per_case(self, start: int, stop: int, device: torch.device) -> Tensor | None:
         """`[stop - start, columns]`, or None where there are no columns."""
-        parts = [t.rows(start, stop, self.model).to(device) for t in self.given if t.role.per_case]
-        return torch.cat(parts, 1) if len(parts) > 1 else parts[0] if parts else None
+        if not (tables := [table for table in self.given if table.role.per_case]):
+            return None
+
+        def read(start: int, stop: int) -> Tensor:
+            return joined(checked_rows(tables, start, stop, self.model), device)
+
+        from_host = sum([table.values.shape[1] for table in tables if table.values.is_cpu])
+        return streamed(read, start, stop, from_host, device) if from_host else read(start, stop)
 
     def names(self, variables: Iterable[int]) -> tuple[str, ...]:
         """Hidden variables have none, and are left out."""

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from torchbp.backends.choice import choose_backend
+from torchbp.backends.collector import no_cycle_collection
 from torchbp.errors import BackendError, EvidenceError, IntractableError, ModelError, listed
 from torchbp.graphs.elimination import Scope
 from torchbp.inference.assignment import Assignment
-from torchbp.inference.cache import no_cycle_collection
 from torchbp.inference.call import Call, parse_variables
 from torchbp.inference.machine import (
     BYTES_PER_REPORTED_ENTRY,
@@ -25,6 +25,7 @@ from torchbp.inference.machine import (
 )
 from torchbp.inference.model_tables import ModelTables, Structure
 from torchbp.inference.results import Columns, Explanation, Posterior
+from torchbp.inference.transfer import to_device
 from torchbp.models import BayesianNetwork, Model
 
 Item = TypeVar("Item")
@@ -34,7 +35,7 @@ class Snapshot(NamedTuple):
     """The model as one call finds it."""
 
     structure: Structure
-    shared: Tensor  # The plans' input of that name.
+    shared: Tensor  # The plans' input of that name, on the engine's device.
     varying: np.ndarray  # Which of its entries need a gradient.
     differentiable: bool
     backend: str
@@ -59,6 +60,7 @@ class Engine(ABC):
     """
 
     _resumes = False  # Whether queries take `messages`.
+    _moved: tuple[Tensor, Tensor] | None = None  # The last vector of tables, and its copy here.
 
     def __init__(
         self,
@@ -73,7 +75,8 @@ class Engine(ABC):
             raise ModelError(f"An engine needs a network, not a {type(model).__name__}.")
         self.model = model
         if device is None:
-            device = next((factor.source.device for factor in model.factors.values()), "cpu")
+            sources = (factor.source for factor in model.factors.values())
+            device = next((source.device for source in sources if source.numel()), "cpu")
         self.device = checked_device(device)
         self.dtype = torch.get_default_dtype() if dtype is None else dtype
         if self.dtype not in (torch.float32, torch.float64):
@@ -167,7 +170,7 @@ class Engine(ABC):
         return self._explain(call, snapshot, observed, targets, int(cases))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_tables": None, "_cache": {}}
+        return self.__dict__ | {"_tables": None, "_cache": {}, "_moved": None}
 
     @abstractmethod
     def _infer(
@@ -215,6 +218,9 @@ class Engine(ABC):
             :3
         ]
         differentiable = shared.requires_grad
+        if shared.device != self.device:
+            varies = differentiable or transformed
+            shared = to_device(shared, self.device) if varies else self._kept_copy(shared)
         if call.given:
             shared, varying = call.shared(shared), call.varying(varying)
             differentiable |= any(table.values.requires_grad for table in call.given)
@@ -224,9 +230,14 @@ class Engine(ABC):
             self.device,
             "torch.func transforms or forward-mode derivatives" if transformed else None,
         )
-        if self.device.type == "cpu" and not shared.is_cpu:
-            shared = shared.cpu()
         return Snapshot(structure, shared, varying, differentiable, backend)
+
+    def _kept_copy(self, shared: Tensor) -> Tensor:
+        moved = self._moved
+        if moved is None or moved[0] is not shared:
+            # The copy blocks, so that a later call may read it on any stream.
+            moved = self._moved = shared, shared.to(self.device)
+        return moved[1]
 
     def _current_tables(self) -> ModelTables:
         tables = self._tables

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate, chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,9 +18,12 @@ from torchbp.inference.job import Job
 from torchbp.inference.planner import Prepared
 from torchbp.inference.precision import DOUBLE, empty, empty_outputs, precisions
 from torchbp.inference.results import Explanation
+from torchbp.inference.transfer import to_device
 
 # So few cases leave the vector lanes empty, and float64 then costs no more than float32.
 _FEW_CASES = 2
+# A card's random numbers depend on how many are drawn at once, which free memory must not decide.
+_MOST_DRAWS = 2**24
 
 
 class Evaluation:
@@ -41,7 +46,11 @@ class Evaluation:
         plan = prepared.plan
         self._columns = plan.marginal_columns if plan else 0
         staged = len(shape.observed) + (plan.per_case_columns if plan else 0)
-        self._length, self._room = options.chunks(call.rows, self._columns + staged)
+        self._length, self._room = options.chunks(
+            call.rows, self._columns + staged, self._working_bytes
+        )
+        if shape.task == "draw":
+            self._length = min(self._length, max(1, _MOST_DRAWS // max(self._columns, 1)))
         self.fits = self._fits(prepared.executable, self._request)
 
     def explanation(self, cases: int) -> Explanation:
@@ -85,7 +94,7 @@ class Evaluation:
     def _inputs(self, start: int, stop: int) -> tuple[Inputs, Callable[[], None]]:
         """With a check of the indices, to be made if some case is not plainly possible."""
         _, call, snapshot, (device, _, _), shape, _ = self.job
-        indices = call.indices(start, stop)
+        indices = call.indices_on(device, start, stop)
         check = partial(check_indices, indices, call.evidence, call.model, start)
         if self.prepared.shape.observed != shape.observed:
             indices = call.in_model_order(indices)
@@ -93,7 +102,7 @@ class Evaluation:
         if shape.task == "draw":
             draws = call.uniform((stop - start, self._columns), self._dtype, device)
             per_case = draws if per_case is None else torch.cat([per_case, draws], 1)
-        return Inputs(snapshot.shared, per_case, indices.to(device)), check
+        return Inputs(snapshot.shared, per_case, indices), check
 
     def _as_asked(self, flat: Tensor, log_total: Tensor) -> Tensor:
         """From the plan's columns to the job's."""
@@ -110,9 +119,14 @@ class Evaluation:
         if (impossible := (log_total == -math.inf).nonzero().flatten()).numel():
             chosen[impossible] = 0
         states = empty(tuple(chosen.shape), torch.int64, chosen.device).copy_(chosen)
-        for column, variable in enumerate(variables):
-            if variable in plan.states:
-                states[:, column] = states.new_tensor(plan.states[variable])[states[:, column]]
+        if columns := [column for column, v in enumerate(variables) if v in plan.states]:
+            kept = [plan.states[variables[column]] for column in columns]
+            firsts = accumulate(map(len, kept[:-1]), initial=0)
+            numbers = torch.from_numpy(np.fromiter(chain(columns, firsts, *kept), np.int64))
+            places, offsets, originals = to_device(numbers, states.device).tensor_split(
+                [len(columns), 2 * len(columns)]
+            )
+            states[:, places] = originals[states[:, places] + offsets]
         return states.index_fill_(0, impossible, -1)
 
     def _forward(
@@ -156,6 +170,14 @@ class Evaluation:
         evaluation = Evaluation(self.job, self.job.planner.prepared(shape))
         evaluation._require_room(evaluation.prepared.executable, evaluation._request)
         return evaluation._forward(lambda: None, inputs)
+
+    def _working_bytes(self) -> int:
+        executable, rows, limit = (
+            self.prepared.executable,
+            self.job.call.rows,
+            self.job.options.memory_limit,
+        )
+        return executable.working_bytes(rows, self._request, limit) if executable else 0
 
     def _fits(self, executable: Executable | None, request: Request) -> bool:
         limit = self.job.options.memory_limit

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchbp.errors import EvidenceError, listed
+from torchbp.inference.transfer import joined
 from torchbp.models import Model
 from torchbp.models.columns import LabelColumns, is_frame
 from torchbp.models.labels import UNOBSERVED, state_index
@@ -30,6 +33,7 @@ class Evidence(NamedTuple):
     cases: int | None  # None without a batch axis; there is then one row.
     read: Callable[[int, int], Tensor]  # Rows `start` to `stop`, as [cases, columns].
     tensor: Tensor | None = None  # All the rows, where the user gave them as one tensor.
+    on_host: bool = True  # Whether `read` gives CPU tensors.
 
 
 def parse_evidence(evidence: Any, model: Model) -> Evidence:
@@ -64,13 +68,16 @@ def common_length(lengths: Iterable[tuple[str, int | None]]) -> int | None:
 
 def observed_columns(indices: Tensor) -> list[int]:
     """The columns in which some case has an observation. Most batches show it in a few rows."""
-    seen = (indices[:_FIRST_LOOK] != UNOBSERVED).any(0)
-    for start in range(_FIRST_LOOK, len(indices), _LATER_LOOKS):
-        if seen.all():
+    seen = (indices[:_FIRST_LOOK] != UNOBSERVED).any(0).tolist()
+    # A card reads all the rest in less time than it takes to answer many questions.
+    length = _LATER_LOOKS if indices.is_cpu else max(len(indices), 1)
+    for start in range(_FIRST_LOOK, len(indices), length):
+        if all(seen):
             break
-        rows = indices[start : start + _LATER_LOOKS]
-        seen |= (rows.amax(0) != UNOBSERVED) | (rows.amin(0) != UNOBSERVED)
-    return seen.nonzero().flatten().tolist()
+        rows = indices[start : start + length]
+        here = ((rows.amax(0) != UNOBSERVED) | (rows.amin(0) != UNOBSERVED)).tolist()
+        seen = list(map(or_, seen, here))
+    return list(compress(range(len(seen)), seen))
 
 
 def check_indices(indices: Tensor, evidence: Evidence, model: Model, first_case: int) -> None:
@@ -105,7 +112,9 @@ def _from_tensor(indices: Tensor, model: Model) -> Evidence:
             f"[{count}]: a column for each of the model's variables, with -1 for unobserved."
         )
     cases, rows = (len(indices), indices) if indices.ndim == 2 else (None, indices[None])
-    return Evidence(tuple(range(count)), cases, lambda start, stop: _signed(rows[start:stop]), rows)
+    return Evidence(
+        tuple(range(count)), cases, lambda start, stop: _signed(rows[start:stop]), rows, rows.is_cpu
+    )
 
 
 def _from_labels(data: Any, model: Model) -> Evidence:
@@ -146,16 +155,17 @@ def _from_dict(evidence: Mapping[Any, Any], model: Model, declared: bool) -> Evi
     if not tensors and not constant:
         return labels
 
+    elsewhere = [column.device for column in tensors.values() if not column.is_cpu]
+
     def read(start: int, stop: int) -> Tensor:
         columns = [*labels.read(start, stop).T] if sequences else []
         columns += [column[start:stop] if column.ndim else column for column in tensors.values()]
-        device = columns[-1].device
-        columns = [
-            _signed(column).to(device).expand(stop - start) for column in (*columns, *row[0])
-        ]
+        columns = [_signed(column).expand(stop - start) for column in (*columns, *row[0])]
+        if elsewhere:
+            return joined(columns, elsewhere[0]).view(len(columns), stop - start).T
         return torch.stack(columns).T
 
-    return Evidence((*sequences, *tensors, *constant), cases, read)
+    return Evidence((*sequences, *tensors, *constant), cases, read, on_host=not elsewhere)
 
 
 def _check_column(column: Tensor, name: str, labels: tuple[str, ...]) -> None:

@@ -18,6 +18,7 @@ from torchbp.inference.evaluation import Evaluation
 from torchbp.inference.job import Job
 from torchbp.inference.planner import Planner, Shape, Task, expected_cases
 from torchbp.inference.results import Explanation
+from torchbp.inference.transfer import to_device
 
 # With this many samples of each case, one upward pass for each is cheaper than one for each sample.
 _SAMPLES_WORTH_A_CALL = 2048
@@ -59,11 +60,12 @@ class ExactEngine(Engine):
             if count and log_total[0] == -math.inf:
                 raise call.impossible()
             return states
-        indices = call.checked_indices(0, call.rows)
+        indices = to_device(call.checked_indices(0, call.rows), self.device)
         cases = torch.arange(call.rows, device=indices.device)
         if count >= _SAMPLES_WORTH_A_CALL and call.rows:
             alone = [
-                call.taken(case.expand(count), indices[case].expand(count, -1)) for case in cases
+                call.taken(case.expand(count), row.expand(count, -1))
+                for case, row in zip(cases, indices, strict=True)
             ]
             return torch.stack([draw(samples, same_evidence=True).flat for samples in alone], 1)
         states = draw(call.taken(cases.repeat(count), indices.repeat(count, 1)), False).flat

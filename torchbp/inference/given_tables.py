@@ -1,6 +1,6 @@
 """The tables that come with a call: likelihoods, and stand-ins for the model's own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,16 +35,18 @@ class GivenTable:
     values: Tensor  # [cases, entries], or [1, entries] without a batch axis
     cases: int | None
 
-    def rows(self, start: int, stop: int, model: Model) -> Tensor:
-        """`[stop - start, entries]`, checked."""
-        rows = self.values if self.cases is None else self.values[start:stop]
+    def rows(self, start: int, stop: int) -> Tensor:
+        """`[stop - start, entries]`, or `[1, entries]` without a batch axis."""
+        return self.values if self.cases is None else self.values[start:stop]
+
+    def check(self, start: int, stop: int, model: Model) -> None:
+        rows = self.rows(start, stop)
         if (index := first_bad_entry(rows, self.role.log)) is not None:
             place = "" if self.cases is None else f"Case {start + index[0]}: "
             raise EvidenceError(
                 f"{place}{self.what} holds {rows[index].item():g} at "
                 f"({self._describe(index[1], model)}). {entry_rule(self.role.log)}"
             )
-        return rows.expand(stop - start, -1)
 
     def _describe(self, entry: int, model: Model) -> str:
         names = [model.variables[variable] for variable in self.role.variables]
@@ -53,6 +55,23 @@ class GivenTable:
         factor = model.factors[self.role.replaces]
         index = torch.unravel_index(torch.tensor(entry), table_shape(factor, model.states))
         return describe_place(factor, list(map(int, index)), model.states)
+
+
+def checked_rows(tables: Sequence[GivenTable], start: int, stop: int, model: Model) -> list[Tensor]:
+    """`[stop - start, entries]` of each table."""
+    # Each look at a card has to be waited for, so its tables are first looked at together.
+    together: dict[tuple[torch.device, bool], list[GivenTable]] = {}
+    for table in tables:
+        if table.values.is_cpu:
+            table.check(start, stop, model)
+        else:
+            together.setdefault((table.values.device, table.role.log), []).append(table)
+    for (_, log), group in together.items():
+        entries = [table.rows(start, stop).detach().flatten() for table in group]
+        if first_bad_entry(torch.cat(entries) if len(group) > 1 else entries[0], log) is not None:
+            for table in group:
+                table.check(start, stop, model)
+    return [table.rows(start, stop).expand(stop - start, -1) for table in tables]
 
 
 def parse_given_tables(

@@ -1,6 +1,8 @@
 """Devices and their memory."""
 
+import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,6 +17,10 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 # A chunk's copies of its inputs and results take at most this, and a quarter of the memory limit.
 _CHUNK_BYTES = 2**28
 _MOST_CHUNK_CASES = 2**18
+# A card is faster for every further case. This keeps a chunk's cells countable in 32 bits.
+_CARD_CHUNK_BYTES = 2**34
+# Asking a card for its free memory can take longer than a call that needs less than this.
+_BYTES_WORTH_ASKING = 2**27
 # Planning holds several index arrays over a joint table, so its size is checked before that.
 BYTES_PER_REPORTED_ENTRY = 40
 
@@ -28,12 +34,30 @@ class Options(NamedTuple):
     dtype: torch.dtype  # Of the results.
     memory_limit: int
 
-    def chunks(self, cases: int, columns: int) -> tuple[int, int]:
-        """How many cases to take at a time, and the bytes that then remain for a backend."""
-        row_bytes = 16 * (columns + 2)
-        affordable = min(_CHUNK_BYTES, self.memory_limit // 4) // row_bytes
-        length = max(1, min(affordable, _MOST_CHUNK_CASES, cases))
-        return length, self.memory_limit - length * row_bytes
+    def chunks(
+        self, cases: int, columns: int, working_bytes: Callable[[], float] = lambda: math.inf
+    ) -> tuple[int, int]:
+        """How many cases to take at a time, and the bytes that then remain for a backend, which
+        would use `working_bytes` for all the cases at once."""
+        row_bytes, limit = 16 * (columns + 2), self.memory_limit
+        most_bytes = min(_CHUNK_BYTES, _MOST_CHUNK_CASES * row_bytes)
+        if self.device.type == "cuda":
+            most_bytes = _CARD_CHUNK_BYTES
+            if cases * row_bytes + working_bytes() > _BYTES_WORTH_ASKING:
+                free, results = (
+                    _free_card_memory(self.device),
+                    cases * columns * self.dtype.itemsize,
+                )
+                # The other half allows for the gaps between torch's blocks.
+                limit = min(limit, max(free - results, free // 8) // 2)
+        length = max(1, min(min(most_bytes, limit // 4) // row_bytes, cases))
+        return length, limit - length * row_bytes
+
+
+def _free_card_memory(device: torch.device) -> int:
+    """With what torch has set aside and is not using."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
@@ -41,6 +65,12 @@ def checked_device(device: torch.device | str | int) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as cause:
         reason = str(cause).splitlines()[0]
+        if str(device).startswith("cuda") and not torch.cuda.is_available():
+            reason = (
+                "torch finds no CUDA card, or no driver for one."
+                if torch.backends.cuda.is_built()
+                else "this build of torch has no CUDA. Install one that has."
+            ) + ' For the CPU, use device="cpu".'
         raise BackendError(f"The device {quoted(str(device))} cannot be used: {reason}") from None
 
 

@@ -12,6 +12,7 @@ from torchbp.graphs.elimination import Scope
 from torchbp.inference.given_tables import Role
 from torchbp.inference.hidden import Hidden, key_of
 from torchbp.inference.results import Columns
+from torchbp.inference.transfer import joined
 from torchbp.models import BayesianNetwork, Model
 from torchbp.models.factor import ROW_TOLERANCE, Factor, Key, check_factor
 from torchbp.models.rules import Gate, Piece, pieces_of
@@ -95,7 +96,7 @@ class ModelTables:
         sources = [factor.source for factor in distinct.values()]
         self._shapes = [source.shape for source in sources]
         self._lengths = np.array([1, *[source.numel() for source in sources]])
-        self._sources = [torch.ones(1, dtype=torch.float64, device="cpu"), *sources]
+        self._sources = [torch.ones(1, dtype=torch.float64, device=_home(sources)), *sources]
         self._recipes = [(i, f.recipe) for i, f in enumerate(distinct.values(), 1) if f.recipe]
         self._zero = np.repeat(
             [0, *[-np.inf if f.log else 0 for f in distinct.values()]], self._lengths
@@ -151,8 +152,7 @@ class ModelTables:
         try:
             given = torch._utils._flatten_dense_tensors(sources)
         except RuntimeError:
-            device = sources[-1].device
-            given = torch.cat([source.to(device).flatten() for source in sources])
+            given = joined([source.flatten() for source in sources], _home(sources))
         structure, seen, vector = self._latest
         differentiated = given.requires_grad or transformed
         comparable = seen is not None and seen.device == given.device and not differentiated
@@ -183,6 +183,11 @@ class ModelTables:
             for key, factor in self._model.factors.items():
                 check_factor(key, factor, self._model.states)
         return given
+
+
+def _home(sources: Sequence[Tensor]) -> torch.device:
+    """Where tables are joined. Each copy from a card would have to be waited for."""
+    return next((source.device for source in sources if not source.is_cpu), torch.device("cpu"))
 
 
 def _add_pieces(

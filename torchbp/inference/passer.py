@@ -34,6 +34,7 @@ from torchbp.inference.precision import (
 from torchbp.inference.results import Explanation
 from torchbp.inference.rounds import FIRST_ROUND, Prepared, Settings, cases_that_fit, run_rounds
 from torchbp.inference.scoring import Scorer
+from torchbp.inference.transfer import to_device
 from torchbp.plan.passing import Readout, Wiring
 from torchbp.plan.query import Table
 
@@ -96,7 +97,12 @@ class Passer:
 
         columns = passing.marginal_columns + passing.per_case_columns + passing.index_columns
         resumes = messages is not None or (settings.tolerance and settings.max_iter > FIRST_ROUND)
-        length, room = options.chunks(call.rows, columns + passing.message_columns * bool(resumes))
+        columns += passing.message_columns * bool(resumes)
+        length, room = options.chunks(call.rows, columns, lambda: least + per_case * call.rows)
+        if passing.maximises:
+            # Assignments are decoded on the host, in chunks of the size that suits it.
+            on_host = options._replace(device=torch.device("cpu"))
+            length = min(length, on_host.chunks(call.rows, columns)[0])
         if per_case:
             length = min(length, cases_that_fit(per_case, room, options.device))
         order = (
@@ -122,13 +128,13 @@ class Passer:
         )
 
         def solve(start: int, stop: int) -> Outputs:
-            indices, own = call.indices(start, stop), call.per_case(start, stop, device)
+            indices, own = call.indices_on(device, start, stop), call.per_case(start, stop, device)
             check = partial(check_indices, indices, call.evidence, call.model, start)
             if messages is not None:
-                rows = messages.expand(call.rows, -1)[start:stop, order].to(device)
+                rows = to_device(messages.expand(call.rows, -1)[start:stop, order], device)
                 own = rows if own is None else torch.cat([own, rows], 1)
             indices = call.in_model_order(indices) if observed else indices
-            inputs = Inputs(snapshot.shared, own, indices.to(device))
+            inputs = Inputs(snapshot.shared, own, indices)
             if snapshot.differentiable and not request.differentiable:
                 return bridged(differentiation, partial(forward, check), inputs)
             found = forward(check, inputs)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbp.backends.collector import no_cycle_collection
 from torchbp.errors import EvidenceError, ModelError, TorchBPError
 from torchbp.graphs.clusters import Clusters
 from torchbp.graphs.schedules import Schedule, listed_schedule, sequential_schedule
-from torchbp.inference.cache import no_cycle_collection
 from torchbp.inference.calibration import Calibration
 from torchbp.inference.call import Call
 from torchbp.inference.engine import Answer, Engine, Snapshot
@@ -169,7 +169,9 @@ def _flat_messages(given: Any, passer: Passer) -> Tensor:
         raise EvidenceError("messages= takes a Calibration, or a dict by (sender, receiver).")
     graph, sizes = passer.graph, passer.structure.sizes
     shapes = [[sizes[v] for v in sepset] for sepset in graph.sepsets.tolist() for _ in range(2)]
-    messages = [torch.ones(shape, dtype=torch.float64).reshape(-1) for shape in shapes]
+    messages = [
+        torch.ones(shape, dtype=torch.float64, device="cpu").reshape(-1) for shape in shapes
+    ]
     for edge, values in given.items():
         number, what = _message_number(edge, graph, EvidenceError), f"The message {edge}"
         message, shape = as_table(values, what, EvidenceError).cpu(), shapes[number]
@@ -184,4 +186,4 @@ def _flat_messages(given: Any, passer: Passer) -> Tensor:
     cases = common_length([("messages", len(m)) for m in messages if m.ndim == 2])
     batch = () if cases is None else (cases,)
     shares = [(m / m.sum(-1, keepdim=True)).nan_to_num(0).expand(*batch, -1) for m in messages]
-    return torch.cat([torch.zeros(*batch, 0, dtype=torch.float64), *shares], -1)
+    return torch.cat([torch.zeros(*batch, 0, dtype=torch.float64, device="cpu"), *shares], -1)

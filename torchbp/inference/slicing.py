@@ -80,7 +80,7 @@ def _answer(one_slice: Evaluation, variables: list[int]) -> Answer:
     assert plan is not None
     at_once, _ = job.options.chunks(_SLICES_AT_ONCE, plan.marginal_columns + plan.index_columns)
     count, flats, log_totals = _count(job, variables), [], []
-    for cases in torch.arange(job.call.rows).split(max(1, at_once // count)):
+    for cases in torch.arange(job.call.rows, device="cpu").split(max(1, at_once // count)):
         so_far: list[tuple[Tensor, Tensor]] = []
         for first in range(0, count, at_once):
             slices = _run(job, cases, variables, np.arange(first, min(first + at_once, count)))

@@ -10,6 +10,9 @@ from torchbp.plan.steps import Axis
 
 # A matrix product repays its copies once the terms outnumber every operand's entries this much.
 _REUSE_FOR_MATMUL = 4
+# On a card, up to this many terms in all the cases, two launches beat a product's copies. That also
+# keeps cuBLAS out of CUDA graphs, which would share its workspace and free it under one another.
+MOST_TERMS_WITHOUT_CUBLAS = 2**22
 
 
 class Contraction:
@@ -26,10 +29,10 @@ class Contraction:
         self.terms = math.prod([axis[0] for axis in merged])
         self.entries, *operand_entries = map(math.prod, self._shapes)
         reused = self.terms >= _REUSE_FOR_MATMUL * max(self.entries, *operand_entries)
-        self._by_matmul = reused and not maximises
+        self.by_matmul = reused and not maximises
         # Entries held at once beside the operands: copies to multiply or the product, and results.
         self.temporaries = 3 * self.entries
-        self.temporaries += sum(operand_entries) if self._by_matmul else self.terms
+        self.temporaries += sum(operand_entries) if self.by_matmul else self.terms
 
     def aligned(self, left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Both operands as `[merged axes..., cases]`, so that they broadcast."""
@@ -46,7 +49,9 @@ class Contraction:
 
     def __call__(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         left, right = self.aligned(left, right)
-        if not self._by_matmul:
+        if not self.by_matmul or (
+            left.is_cuda and _terms(left, right) <= MOST_TERMS_WITHOUT_CUBLAS
+        ):
             return self.summing(left * right)
         dtype, labels = left.dtype, list(range(left.ndim))
         if _matmul_drops_bits(left):
@@ -55,6 +60,10 @@ class Contraction:
         result = torch.einsum(left, labels, right, labels, kept)
         cases = result.shape[len(self._shapes[0]) - len(self.summed) :]
         return result.reshape(self.entries, *cases).to(dtype)
+
+
+def _terms(left: torch.Tensor, right: torch.Tensor) -> int:
+    return math.prod([max(lengths) for lengths in zip(left.shape, right.shape, strict=True)])
 
 
 def _matmul_drops_bits(operand: torch.Tensor) -> bool:

@@ -1,6 +1,8 @@
 """Running a plan one torch operation at a time."""
 
 import math
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,14 +10,31 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torchbp.backends.base import Arithmetic, Inputs, Outputs, Request, least_trusted_total
+from torchbp.backends.einsum.arrays import DeviceArrays, OnDevice
 from torchbp.backends.einsum.contraction import Contraction
-from torchbp.backends.einsum.interpreter import DeviceArrays, Interpreter
+from torchbp.backends.einsum.interpreter import GRAPH_BYTES_PER_STEP, Interpreter
 from torchbp.backends.einsum.numbers import LN2, NUMBERS, Plain, Value
+from torchbp.backends.einsum.replay import Replays
 from torchbp.plan.selection import choices_of
 from torchbp.plan.steps import Emit, Gather, Indicate, Leaf, Lookup, Operand, Plan, Select
 
 # On a CPU, more cases at a time than fit in this are no faster.
 _MOST_CPU_BYTES = 2**28
+
+
+class _Selection(NamedTuple):
+    """A `Select`'s `Choices`, with a row for each of its two operands."""
+
+    given: list[int]
+    strides: np.ndarray  # [given, 2, 1, 1]
+    options: np.ndarray  # [2, options, 1]
+    product: Contraction
+
+
+class _Constants(NamedTuple):
+    places: dict[bool, np.ndarray]  # Of all the entries read from `shared`, and from `per_case`.
+    selections: dict[Operand, _Selection]
+    arrays: DeviceArrays  # Those, and the steps' own.
 
 
 class EinsumExecutable:
@@ -31,6 +50,7 @@ class EinsumExecutable:
                 self._gathers[False, step.start, 0] = whole
         self._plan = plan
         self._chooses = not any(isinstance(step, Emit) for step in plan.steps)
+        self._replays = Replays()
 
     def multiply_adds(self) -> int:
         return self._interpreter.multiply_adds
@@ -40,32 +60,36 @@ class EinsumExecutable:
         return per_case * max(1, min(cases, memory_limit // per_case))
 
     def run(self, inputs: Inputs, outputs: Outputs, request: Request, memory_limit: int) -> bool:
-        device = outputs.log_total.device
-        if device.type == "cpu" and not request.differentiable:
+        if outputs.log_total.is_cpu and not request.differentiable:
             memory_limit = min(memory_limit, _MOST_CPU_BYTES)
         length = max(1, memory_limit // self._interpreter.bytes_per_case(request))
         indices = inputs.indices.split(length)
         per_case = (
             [None] * len(indices) if inputs.per_case is None else inputs.per_case.split(length)
         )
-        parts = []
-        for part in zip(per_case, indices, strict=True):
-            arguments = Inputs(inputs.shared, *part), request, device
-            if request.differentiable and len(indices) > 1:
+        answer, parts = partial(self.answer, request), []
+        for observed, own in zip(indices, per_case, strict=True):
+            given = [inputs.shared, observed] + ([] if own is None else [own])
+            if not request.differentiable:
+                size = partial(self._graph_bytes, request, len(observed))
+                parts.append(self._replays.run(request, answer, given, size, memory_limit))
+            elif len(indices) > 1:
                 # The backward pass makes each part's graph again, so one is held at a time.
-                parts.append(checkpoint(self._answer, *arguments, use_reentrant=False))
+                parts.append(checkpoint(answer, *given, use_reentrant=False))
             else:
-                parts.append(self._answer(*arguments))
+                parts.append(answer(*given))
         for output, pieces in zip(outputs[:3], zip(*parts, strict=True), strict=True):
             output.copy_(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
         return bool((outputs.sure & (outputs.log_total > -math.inf)).all())
 
-    def _answer(self, inputs: Inputs, request: Request, device: torch.device) -> tuple[Tensor, ...]:
-        """The first three of `Outputs`."""
-        arithmetic, dtype = request.precision
-        numbers, cases = NUMBERS[arithmetic](dtype, device), len(inputs.indices)
-        tables = self._read_tables(inputs, numbers, device)
-        observed, on_device = inputs.indices.T.contiguous(), DeviceArrays(device)
+    def answer(
+        self, request: Request, shared: Tensor, indices: Tensor, per_case: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """The first three of `Outputs`. After the first call, nothing here waits for the device."""
+        (arithmetic, dtype), device = request.precision, indices.device
+        numbers, cases = NUMBERS[arithmetic](dtype, device), len(indices)
+        observed, on_device = indices.T.contiguous(), self._constants.arrays.on(device)
+        tables = self._read_tables(shared.to(device), per_case, numbers, on_device)
         marginals: dict[int, Tensor] = {}
         choices = self._plan.marginal_columns * self._chooses
         chosen = observed.new_zeros((choices, cases), dtype=torch.int64)
@@ -84,17 +108,13 @@ class EinsumExecutable:
             )
 
         def select(step: Select, left: Value, right: Value) -> Value:
-            given, options = choices_of(step, self._plan.sizes)
-            places = torch.tensor(options.T, device=device)[..., None].expand(-1, -1, cases)
-            for variable, *strides in given:
-                places = places + chosen[variable] * chosen.new_tensor(strides)[:, None, None]
+            given, strides, options, product = self._constants.selections[step.result]
+            places = on_device(options).expand(-1, -1, cases)
+            for variable, stride in zip(given, on_device(strides), strict=True):
+                places = places + chosen[variable] * stride
             pair = numbers.picked(left, places[0]), numbers.picked(right, places[1])
-            weights = numbers.contract(Contraction([(len(options), True, True, True)]), *pair)
-            draw = (
-                None
-                if step.draw is None or inputs.per_case is None
-                else inputs.per_case[:, step.draw]
-            )
+            weights = numbers.contract(product, *pair)
+            draw = None if step.draw is None or per_case is None else per_case[:, step.draw]
             option = _choice(numbers.normalised(weights, log=False), draw)
             for variable in reversed(step.result.scope):
                 size = self._plan.sizes[variable]
@@ -118,21 +138,55 @@ class EinsumExecutable:
         flat = torch.cat(columns) if columns else chosen.to(dtype)
         return flat.masked_fill(log_total == -math.inf, math.nan).T, log_total, sure
 
+    def _graph_bytes(self, request: Request, cases: int) -> float:
+        kernels = GRAPH_BYTES_PER_STEP * len(self._plan.steps)
+        return kernels + self._interpreter.graph_bytes(request, cases)
+
+    @cached_property
+    def _constants(self) -> _Constants:
+        """Made at the first run, since many plans are only priced."""
+        reads: dict[bool, list[np.ndarray]] = {}
+        for (batched, start, _), gather in self._gathers.items():
+            reads.setdefault(batched, []).append(start + gather.entries)
+        places = {batched: np.concatenate(parts) for batched, parts in reads.items()}
+        arrays, selections = [*places.values()], {}
+        for step in self._plan.steps:
+            if isinstance(step, Select):
+                selection = selections[step.result] = _selection(step, self._plan)
+                arrays += [selection.strides, selection.options]
+            elif isinstance(step, Indicate):
+                arrays.append(step.states)
+            elif isinstance(step, Lookup | Emit):
+                arrays.append(step.entries)
+        # Of two threads that get here together, the first wins: a graph may use its arrays by now.
+        return vars(self).setdefault(
+            "_constants", _Constants(places, selections, DeviceArrays(arrays))
+        )
+
     def _read_tables(
-        self, inputs: Inputs, numbers: Plain, device: torch.device
+        self, shared: Tensor, per_case: Tensor | None, numbers: Plain, on_device: OnDevice
     ) -> dict[tuple[bool, int, int], Value]:
         """One selection and one split for each input, whose gradient then takes linear time."""
         tables = {}
-        per_case = None if inputs.per_case is None else inputs.per_case.T
-        for batched, matrix in enumerate((inputs.shared.to(device)[:, None], per_case)):
-            keys = [key for key in self._gathers if key[0] == batched]
-            if matrix is None or not (steps := [self._gathers[key] for key in keys]):
-                continue
-            places = np.concatenate([step.start + step.entries for step in steps])
-            rows = matrix.index_select(0, torch.as_tensor(places, device=device))
-            for key, given in zip(keys, rows.split([len(s.entries) for s in steps]), strict=True):
-                tables[key] = numbers.admit(given, self._gathers[key].log)
+        for batched, places in self._constants.places.items():
+            matrix = per_case if batched else shared[None]
+            assert matrix is not None
+            steps = {key: step for key, step in self._gathers.items() if key[0] == batched}
+            rows = matrix.T.index_select(0, on_device(places))
+            parts = rows.split([len(step.entries) for step in steps.values()])
+            for (key, step), given in zip(steps.items(), parts, strict=True):
+                tables[key] = numbers.admit(given, step.log)
         return tables
+
+
+def _selection(step: Select, plan: Plan) -> _Selection:
+    given, options = choices_of(step, plan.sizes)
+    return _Selection(
+        [variable for variable, _, _ in given],
+        np.array([strides for _, *strides in given], np.int64).reshape(-1, 2, 1, 1),
+        options.T[..., None],
+        Contraction([(len(options), True, True, True)]),
+    )
 
 
 def _source(step: Gather) -> tuple[bool, int, int]:

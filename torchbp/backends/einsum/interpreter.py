@@ -1,15 +1,15 @@
 """Taking a plan through its steps, and counting the memory that this needs."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchbp.backends.base import Arithmetic, Request
-from torchbp.backends.einsum.contraction import Contraction
+from torchbp.backends.einsum.contraction import MOST_TERMS_WITHOUT_CUBLAS, Contraction
 from torchbp.backends.einsum.numbers import Plain, Value
 from torchbp.plan.steps import (
     Contract,
@@ -28,6 +28,8 @@ from torchbp.plan.steps import (
 _WIDE_COPIES = 6
 # Beside its entries, an operand has an exponent and a low.
 _HEADER = 3
+# Allowed in a CUDA graph for the few kernels of each step.
+GRAPH_BYTES_PER_STEP = 2**13
 
 
 class Interpreter:
@@ -62,6 +64,13 @@ class Interpreter:
             entries += self._recorded_entries * (_WIDE_COPIES if wide else 1)
         return request.precision.dtype.itemsize * (entries + 1)
 
+    def graph_bytes(self, request: Request, cases: int) -> float:
+        """The working memory of a CUDA graph; infinite where it would have to call cuBLAS."""
+        terms = [each.terms for each in self._contractions.values() if each.by_matmul]
+        if (largest := cases * max(terms, default=0)) > MOST_TERMS_WITHOUT_CUBLAS:
+            return math.inf
+        return cases * self.bytes_per_case(request) + largest * request.precision.dtype.itemsize
+
     def run(
         self,
         numbers: Plain,
@@ -88,16 +97,3 @@ class Interpreter:
                 for operand in spent:
                     del values[operand]
         return None if self._plan.total is None else numbers.log(values[self._plan.total])[0]
-
-
-class DeviceArrays:
-    """Copies each of a plan's small index arrays to the device once."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._copies: dict[int, Tensor] = {}
-
-    def __call__(self, array: np.ndarray) -> Tensor:
-        if id(array) not in self._copies:
-            self._copies[id(array)] = torch.tensor(array, device=self._device)
-        return self._copies[id(array)]

@@ -3,20 +3,32 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchbp.backends.base import Arithmetic, Inputs, Outputs, Request, Sweeping
-from torchbp.backends.einsum.interpreter import DeviceArrays, Interpreter
+from torchbp.backends.einsum.arrays import DeviceArrays
+from torchbp.backends.einsum.interpreter import GRAPH_BYTES_PER_STEP, Interpreter
 from torchbp.backends.einsum.numbers import LN2, NUMBERS, Value, Wide, wide_sum
+from torchbp.backends.einsum.replay import Replays
 from torchbp.plan.passing import Passing
 from torchbp.plan.stencils import Passes, Stencil, Use
 from torchbp.plan.steps import Emit, Gather, Indicate
 
 # The state, the copy from before a sweep, and the new messages of a stage.
 _STATE_COPIES = 4
+
+
+class _Found(NamedTuple):
+    """What one phase leaves. The last axis of each is the cases."""
+
+    written: Tensor  # The state; or, after the report, the marginals.
+    sure: Tensor
+    change: Tensor
+    log_total: Tensor
 
 
 class EinsumPassing:
@@ -28,6 +40,14 @@ class EinsumPassing:
         self.interpreters = {
             s.plan: Interpreter(s.plan) for phase in phases for s in phase.stencils
         }
+        steps = [step for plan in self.interpreters for step in plan.steps]
+        self.arrays = DeviceArrays(
+            [phase.addresses for phase in phases]
+            + [step.states for step in steps if isinstance(step, Indicate)]
+            + [step.entries for step in steps if isinstance(step, Gather | Emit)]
+        )
+        self._uniform: dict[torch.device, Tensor] = {}
+        self._replays = Replays()
 
     def multiply_adds(self) -> int:
         sweep = self.passing.sweep
@@ -56,82 +76,117 @@ class EinsumPassing:
         sweeping: Sweeping,
         memory_limit: int,
     ) -> Tensor | None:
-        run = _Run(self, inputs, messages, request, sweeping)
-        run.go_through(self.passing.setup)
-        active, sweeps = run.sure.clone(), torch.zeros_like(run.sure, dtype=torch.int64)
+        passing, indices = self.passing, inputs.indices
+        fixed = [inputs.shared.to(indices.device), indices]
+        fixed += [] if inputs.per_case is None else [inputs.per_case]
+
+        def go_through(passes: Passes, state: Tensor) -> _Found:
+            def work(*given: Tensor) -> _Found:
+                return _Phase(self, passes, request, sweeping, *given).run()
+
+            if request.differentiable:
+                return work(state, *fixed)
+            key = id(passes), request, sweeping.damping, sweeping.tolerance > 0
+            size = partial(self._graph_bytes, passes, request, state)
+            return _Found(*self._replays.run(key, work, [state, *fixed], size, memory_limit))
+
+        state, sure, _, evidence_scale = go_through(
+            passing.setup, self._start(indices, messages, request)
+        )
+        active, sweeps = sure, torch.zeros_like(sure, dtype=torch.int64)
         converged = torch.zeros_like(active)
         for _ in range(sweeping.most):
-            before, was_sure = run.state, run.sure
-            run.state, run.change = before.clone(), torch.zeros_like(run.change)
-            run.go_through(self.passing.sweep)
-            run.state, run.sure = run.state.where(active, before), run.sure.where(active, was_sure)
+            swept = go_through(passing.sweep, state)
+            state, sure = swept.written.where(active, state), swept.sure.where(active, sure)
             sweeps = sweeps + active
             converged = converged | active & (
-                run.change < sweeping.tolerance * (1 - sweeping.damping)
+                swept.change < sweeping.tolerance * (1 - sweeping.damping)
             )
-            active = ~converged & run.sure
+            active = ~converged & sure
             if sweeping.tolerance and not active.any():
                 break
-        run.go_through(self.passing.report)
+        report = go_through(passing.report, state)
 
         assert outputs.sweeps is not None
-        outputs.marginals.copy_(run.marginals.T)
-        outputs.log_total.copy_(run.log_total.where(run.log_total.isfinite(), -math.inf))
-        outputs.sure.copy_(run.sure)
+        outputs.marginals.copy_(report.written.T)
+        log_total = evidence_scale + report.log_total
+        outputs.log_total.copy_(log_total.where(log_total.isfinite(), -math.inf))
+        outputs.sure.copy_(sure & report.sure)
         outputs.sweeps.copy_(sweeps.where(converged, -sweeps))
-        return (
-            run.state[:, : self.passing.message_columns].flatten(0, 1).T
-            if sweeping.resumable
-            else None
-        )
+        return state[:, : passing.message_columns].flatten(0, 1).T if sweeping.resumable else None
+
+    def _start(self, indices: Tensor, messages: Tensor | None, request: Request) -> Tensor:
+        """The state before the evidence is set up."""
+        passing, device, cases = self.passing, indices.device, len(indices)
+        wide, dtype = request.precision.arithmetic == Arithmetic.WIDE, request.precision.dtype
+        if messages is None:
+            if device not in self._uniform:
+                self._uniform[device] = torch.from_numpy(passing.messages.uniform()).to(device)
+            uniform = self._uniform[device].to(dtype)
+            messages = (uniform.log() if wide else uniform).expand(cases, -1)
+        if wide and messages.shape[1] == passing.message_columns:
+            messages = torch.cat(Wide(dtype, device).admit(messages, log=True)[:2], 1)
+        sent = messages.T.unflatten(0, (1 + wide, passing.message_columns))
+        # One spare row keeps the state from being empty.
+        evidence = passing.state_columns - passing.message_columns + 1
+        return torch.cat([sent, sent.new_zeros(len(sent), evidence, cases)], 1)
+
+    def _graph_bytes(self, passes: Passes, request: Request, state: Tensor) -> float:
+        cases, steps, largest = state.shape[-1], 0, 0.0
+        for number, stencil in enumerate(passes.stencils):
+            counts, interpreter = (
+                passes.count[passes.stencil == number],
+                self.interpreters[stencil.plan],
+            )
+            steps += len(counts) * len(stencil.plan.steps)
+            largest = max(
+                largest, interpreter.graph_bytes(request, cases * int(counts.max(initial=0)))
+            )
+        marginals = cases * self.passing.marginal_columns * state.itemsize
+        return GRAPH_BYTES_PER_STEP * steps + largest + max(state.nbytes, marginals)
 
 
-class _Run:
-    """Matrices are `[columns, cases]`, and a stencil's operands `[entries, clusters, cases]`.
+class _Phase:
+    """The setup, one sweep or the report. It changes no input, and never waits for the device.
 
-    The state is a stack of one matrix; or in wide arithmetic two, of entries and of exponents.
+    Matrices are `[columns, cases]`, and a stencil's operands `[entries, clusters, cases]`. The
+    state is a stack of one matrix; or in wide arithmetic two, of entries and of exponents.
     """
 
     def __init__(
         self,
         owner: EinsumPassing,
-        inputs: Inputs,
-        messages: Tensor | None,
+        passes: Passes,
         request: Request,
         sweeping: Sweeping,
+        state: Tensor,
+        shared: Tensor,
+        indices: Tensor,
+        per_case: Tensor | None = None,
     ) -> None:
-        self._owner, self._request = owner, request
+        self._owner, self._passes, self._request = owner, passes, request
         self._damping, self._judged = sweeping.damping, sweeping.tolerance > 0
-        passing, device, cases = owner.passing, inputs.indices.device, len(inputs.indices)
+        passing, device, cases = owner.passing, indices.device, len(indices)
         arithmetic, dtype = request.precision
-        self._wide, self._numbers = (
-            arithmetic == Arithmetic.WIDE,
-            partial(NUMBERS[arithmetic], dtype, device),
-        )
-        self._on_device = DeviceArrays(device)
-        self._indices = inputs.indices.T
-        self._shared = inputs.shared.to(device)[:, None]
-        self._per_case = None if inputs.per_case is None else inputs.per_case.T
+        self._wide = arithmetic == Arithmetic.WIDE
+        self._numbers = partial(NUMBERS[arithmetic], dtype, device)
+        self._on_device = owner.arrays.on(device)
+        self._indices, self._shared = indices.T, shared[:, None]
+        self._per_case = None if per_case is None else per_case.T
 
-        if messages is None:
-            uniform = torch.tensor(passing.messages.uniform(), dtype=dtype, device=device)
-            messages = (uniform.log() if self._wide else uniform).expand(cases, -1)
-        if self._wide and messages.shape[1] == passing.message_columns:
-            messages = torch.cat(self._numbers().admit(messages, log=True)[:2], 1)
-        sent = messages.T.unflatten(0, (1 + self._wide, passing.message_columns))
-        # One spare row keeps the state from being empty.
-        evidence = passing.state_columns - passing.message_columns + 1
-        self.state = torch.cat([sent, sent.new_zeros(len(sent), evidence, cases)], 1)
-        self.marginals = messages.new_zeros(passing.marginal_columns, cases)
+        self._reports = passes is passing.report
+        self.state = state if self._reports else state.clone()
+        self._source = state if passes is passing.sweep and passing.overlapping else self.state
+        self.marginals = state.new_zeros(passing.marginal_columns * self._reports, cases)
         self.log_total = torch.zeros(cases, dtype=torch.float64, device=device)
         self.sure = torch.ones(cases, dtype=torch.bool, device=device)
         self.change = self.log_total.to(dtype)
 
-    def go_through(self, passes: Passes) -> None:
-        overlapping = passes is self._owner.passing.sweep and self._owner.passing.overlapping
-        source = self.state.clone() if overlapping else self.state
-        for stencil, addresses in self._batches(passes):
-            self._run_stencil(stencil, addresses, source)
+    def run(self) -> _Found:
+        for stencil, addresses in self._batches(self._passes):
+            self._run_stencil(stencil, addresses, self._source)
+        written = self.marginals if self._reports else self.state
+        return _Found(written, self.sure, self.change, self.log_total)
 
     def _batches(self, passes: Passes) -> Iterator[tuple[Stencil, Tensor]]:
         addresses = self._on_device(passes.addresses)
