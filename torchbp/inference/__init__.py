@@ -1,5 +1,6 @@
 """Evidence, engines and their results."""
 
+from torchbp.inference import forking  # noqa: F401  It registers its hooks.
 from torchbp.inference.assignment import Assignment
 from torchbp.inference.calibration import Calibration
 from torchbp.inference.clique_tree import CliqueTreeBP

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchbp.graphs.clusters import Clusters
 from torchbp.graphs.ragged import Ragged
+from torchbp.graphs.schedules import Schedule
 from torchbp.inference.engine import Answer
 from torchbp.models import Model
 from torchbp.models.cluster_graph import ClusterGraph, Edge
@@ -32,6 +33,11 @@ class Views(Mapping[Key, Tensor], Generic[Key]):
 
     def __len__(self) -> int:
         return len(self._numbers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without a clone, each view would take along all of the larger tensor.
+        made = {number: self._make(number).clone() for number in self._numbers.values()}
+        return Views, (self._numbers, made.__getitem__)
 
 
 class _Beliefs(Sequence[Tensor]):
@@ -63,7 +69,7 @@ class Calibration:
         numbered: Clusters,
         answer: Answer,
         dtype: torch.dtype,
-        sent: Callable[[], list[Edge]],
+        sent: Schedule,
         send: Callable[["Calibration", Edge], "Calibration"],
     ) -> None:
         """`answer.flat` holds the beliefs of clusters and of sepsets, and then the messages."""
@@ -110,7 +116,9 @@ class Calibration:
     @property
     def schedule(self) -> list[Edge]:
         """The messages of one sweep, in the order in which they were sent."""
-        return self._sent()
+        in_order = self._sent.messages[np.argsort(self._sent.stages, kind="stable")]
+        senders, receivers = self.numbered.senders[in_order], self.numbered.receivers[in_order]
+        return list(zip(senders.tolist(), receivers.tolist(), strict=True))
 
     def send(self, sender: int, receiver: int) -> "Calibration":
         """The calibration after one more message, undamped. This one stays as it is."""
@@ -120,12 +128,25 @@ class Calibration:
         """`[cases, entries]` in float64: all the messages side by side."""
         return self._flat[..., self._starts[self._first_message] :]
 
+    def unrounded(self) -> Mapping[Edge, Tensor]:
+        """`messages` in float64, where a small entry has not become a zero."""
+        return {
+            edge: self._part(self._first_message + number)
+            for edge, number in self.numbered.message_numbers.items()
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not isinstance(value, Views)}
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self.numbered.scopes):,} clusters>"
 
     def _tensor(self, number: int) -> Tensor:
+        return self._part(number).to(self._dtype)
+
+    def _part(self, number: int) -> Tensor:
         entries = self._flat[..., self._starts[number] : self._starts[number + 1]]
-        return entries.reshape((*entries.shape[:-1], *self._shapes[number])).to(self._dtype)
+        return entries.reshape((*entries.shape[:-1], *self._shapes[number]))
 
 
 class PearlCalibration(Calibration):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,17 @@ class Call:
             lengths = [(table.what, table.cases) for table in self.given]
             self.cases = common_length([("the evidence", self.cases), *lengths])
             self.rows = 1 if self.cases is None else self.cases
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A `Calibration` keeps its call. The reader of the evidence is a closure."""
+        indices = self.evidence.read(0, 1 if self.evidence.cases is None else self.evidence.cases)
+        evidence = self.evidence._replace(read=partial(_rows_of, indices))
+        return self.__dict__ | {"evidence": evidence}
+
+    def __copy__(self) -> "Call":
+        call = object.__new__(Call)
+        call.__dict__.update(self.__dict__)
+        return call
 
     def widen(self, what: str, cases: int | None) -> None:
         """Take in one more input, which may have a batch axis."""
@@ -178,6 +190,10 @@ class Call:
         if not parts:
             return ImpossibleEvidenceError("The model gives every assignment probability zero.")
         return ImpossibleEvidenceError(f"The evidence has probability zero: {listed(parts)}.")
+
+
+def _rows_of(indices: Tensor, start: int, stop: int) -> Tensor:
+    return indices[start:stop]
 
 
 def parse_variables(variables: Iterable[str] | str, model: Model, what: str) -> tuple[int, ...]:

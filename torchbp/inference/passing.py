@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ class PassingEngine(Engine):
         graph = self._passer(snapshot).graph
         readout = Readout(np.arange(len(graph.scopes)), graph.scopes, edges=True)
         # Messages are kept in float64, so that going on from them loses nothing.
-        answer, (messages, stages) = self._pass(
+        answer, schedule = self._pass(
             call,
             snapshot,
             ALL_BELIEFS,
@@ -111,22 +112,12 @@ class PassingEngine(Engine):
             edges=edges,
             lifted=lifted,
         )
-
-        def sent() -> list[Edge]:
-            in_order = messages[np.argsort(stages, kind="stable")]
-            return list(
-                zip(
-                    graph.senders[in_order].tolist(),
-                    graph.receivers[in_order].tolist(),
-                    strict=True,
-                )
-            )
-
-        def send(start: Calibration, edge: Edge) -> Calibration:
-            return self._calibrate(call.resumed(start), [edge], lifted=False)
-
+        send = partial(self._send, call.resumed(None))
         answer = self._for_caller(call, answer)
-        return self._calibration_type(self.model, graph, answer, self.dtype, sent, send)
+        return self._calibration_type(self.model, graph, answer, self.dtype, schedule, send)
+
+    def _send(self, call: Call, start: Calibration, edge: Edge) -> Calibration:
+        return self._calibrate(call.resumed(start), [edge], lifted=False)
 
 
 def require_named_clusters(structure: Structure) -> None:
@@ -157,7 +148,9 @@ def _warm_start(call: Call, passer: Passer, lifted: bool) -> Tensor:
         # An impossible case has left NaN, and starts afresh.
         flat = given.flat_messages().nan_to_num(_WARM_FLOOR)
     else:
-        flat = _flat_messages(given.messages if isinstance(given, Calibration) else given, passer)
+        flat = _flat_messages(
+            given.unrounded() if isinstance(given, Calibration) else given, passer
+        )
     call.widen("messages", len(flat) if flat.ndim == 2 else None)
     flat = flat.reshape(-1, flat.shape[-1]) if flat.numel() else flat.new_zeros(1, flat.shape[-1])
     return flat.clamp_min(_WARM_FLOOR) if lifted else flat
