@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 from itertools import islice
 
 
@@ -45,6 +46,15 @@ def warn_unconverged(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torchbp.", "torch.")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ConvergenceWarning, stacklevel=level)
+
+
+def require_extra(module: str, feature: str, extra: str | None = None) -> None:
+    """Raise unless `module` is installed. Its extra has the same name, unless `extra` is given."""
+    if find_spec(module) is None:
+        command = f'pip install "torchbp[{extra or module}]"'
+        raise ModuleNotFoundError(
+            f"{feature} needs {module}. Install the extra: {command}", name=module
+        )
 
 
 def listed(items: Collection[object], most: int = 12) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchbp.errors import ModelError, listed
+from torchbp.errors import ModelError, listed, require_extra
 from torchbp.io.export import full_table, require_network
 from torchbp.models import BayesianNetwork, MarkovNetwork, Model, Node
 from torchbp.models.factor import as_table
@@ -17,6 +17,7 @@ def from_pgmpy(model: Any) -> BayesianNetwork | MarkovNetwork:
 
     Names and states become strings.
     """
+    require_extra("pgmpy", "from_pgmpy")
     from pgmpy.models import DiscreteBayesianNetwork, DiscreteMarkovNetwork, FactorGraph
 
     if isinstance(model, DiscreteBayesianNetwork):
@@ -87,6 +88,7 @@ def _is_numbered(states: Sequence[Any]) -> bool:
 
 def to_pgmpy(model: Model) -> Any:
     """A `DiscreteBayesianNetwork` with normalised rows, or a `DiscreteMarkovNetwork`."""
+    require_extra("pgmpy", "to_pgmpy")
     from pgmpy.factors.discrete import DiscreteFactor, TabularCPD
     from pgmpy.models import DiscreteBayesianNetwork, DiscreteMarkovNetwork
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from torchbp.errors import ModelError
+from torchbp.errors import ModelError, require_extra
 from torchbp.models import BayesianNetwork, MarkovNetwork, Node
 
 
 def from_pyagrum(model: Any) -> BayesianNetwork | MarkovNetwork:
     """Convert a `BayesNet` or a `MarkovRandomField`. Variables come in the order of their ids."""
+    require_extra("pyagrum", "from_pyagrum")
     import pyagrum
 
     if not isinstance(model, pyagrum.BayesNet | pyagrum.MarkovRandomField):

@@ -1,12 +1,10 @@
 """Pictures of networks, cluster graphs and runs. Each is a matplotlib figure."""
 
-from importlib.util import find_spec
+# ruff: noqa: E402
 
-if find_spec("matplotlib") is None:
-    raise ModuleNotFoundError(
-        'Pictures need matplotlib. Install the extra: pip install "torchbp[plot]"',
-        name="matplotlib",
-    )
+from torchbp.errors import require_extra
+
+require_extra("matplotlib", "Drawing", "plot")
 
 from torchbp.plot.clusters import cluster_graph
 from torchbp.plot.curves import convergence, learning
