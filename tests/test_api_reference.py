@@ -21,7 +21,7 @@ ENTRIES = [
     for entry in re.findall(r"`([\w.]+)\.(\w+)(\(.*?\))?`", cell)
 ]
 # One package of torchbp needs these of another, so they have no underscore.
-INTERNAL = {"flat_messages", "named", "numbered", "refusal", "revision"}
+INTERNAL = {"flat_messages", "named", "numbered", "refusal", "revision", "unrounded"}
 
 
 @pytest.fixture(scope="module")
