@@ -1,11 +1,13 @@
 """Time torchbp beside its peers, after checking that all give the same answers.
 
 Most peers come with `pip install ".[benchmark]"`. Those that are not installed are left out.
+On a card, the default is the part `scaling`, which ends within eight minutes.
 """
 
 import argparse
 import json
 import platform
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean
@@ -18,7 +20,10 @@ PARTS = {
     "choices": "MPE beside marginals, and sampling beside pgmpy",
     "grids": "loopy BP beside PGMax",
     "learning": "EM, gradients and an HMM, beside pyAgrum and hmmlearn",
+    "scaling": "each task and backend from 1 case to 2^24, beside the CPU and torch.compile",
 }
+TASKS = ["marginals", "log-evidence", "mpe", "training-step", "em", "loopy"]
+CONTENDERS = ["triton", "einsum", "numba", "compiled"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,27 +33,35 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("folder", nargs="?", type=Path, help="of BIF files; without one, networks are generated")
-    add("--parts", nargs="+", choices=PARTS, default=["marginals"], metavar="PART")
+    add("--parts", nargs="+", choices=PARTS, metavar="PART")
     add("--only", nargs="+", default=[], metavar="NAME", help="the networks to time")
     add("--main", metavar="NAME", help="the network for parts that take one; alarm by default")
     add("--device", default="cpu")
-    add("--cases", type=int, default=1_000_000, help="the largest batch")
-    add("--seconds", type=float, default=1.5, help="roughly, for each figure of the first part")
+    add("--cases", type=int, help="the largest batch: a million, or 2^24 for scaling")
+    add("--seconds", type=float, default=1.5, help="roughly, for a figure of marginals or scaling")
     add("--no-peers", dest="peers", action="store_false", help="time torchbp alone")
     add("--json", type=Path, default=Path("benchmark.json"), help="where all the figures go")
-    return parser.parse_args()
-
-
-def number(figure: float | None) -> str:
-    return "-" if figure is None else f"{float(f'{figure:.3g}'):,.10g}"
+    add = parser.add_argument_group("scaling").add_argument
+    add("--minutes", type=float, default=8, help="the deadline; what tells most is timed first")
+    add("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    add("--contenders", nargs="+", choices=CONTENDERS, help="by default, all that the device has")
+    add("--compiler", default="inductor", help="the backend of torch.compile")
+    arguments = parser.parse_args()
+    for name in "cases", "seconds", "minutes":
+        if (value := getattr(arguments, name)) is not None and not value > 0:
+            parser.error(f"--{name} must be more than 0")
+    return arguments
 
 
 def marginals_table(arguments: argparse.Namespace, device: Any) -> dict[str, Any]:
     from benchmarks import marginals, workloads
+    from benchmarks.timing import backends_on, number
 
+    backends = backends_on(device)
     print("Cases per second for all marginals, in float32.\n")
-    print("| network | batch | numba | einsum | best peer | ratio | one case / pyAgrum | peer |")
-    print("|---|--:|--:|--:|--:|--:|--:|---|")
+    headings = ["network", "batch", *backends, "best peer", "ratio", "one case / pyAgrum", "peer"]
+    print(f"| {' | '.join(headings)} |")
+    print(f"|---|{'--:|' * (4 + len(backends))}---|")
     rows = {}
     for name, network in workloads.networks(arguments.folder, arguments.only):
         row = rows[name] = marginals.measure(
@@ -57,8 +70,7 @@ def marginals_table(arguments: argparse.Namespace, device: Any) -> dict[str, Any
         peer, rates = row["best_peer"], row["backends"]
         figures = [
             max(row["batch"].values()),
-            rates.get("numba"),
-            rates["einsum"],
+            *[rates[backend] for backend in backends],
             row["peers"].get(peer),
         ]
         cells = map(number, [*figures, row["ratio"], row["one_case_ratio"]])
@@ -86,7 +98,7 @@ def named_figures(
     if part == "interfaces":
         yield from interfaces.measure(main_network(), device, cases).items()
     elif part == "files":
-        yield from case_files.measure(main_network(), cases).items()
+        yield from case_files.measure(main_network(), device, cases).items()
         for name, times in loading.measure(folder).items() if folder and peers else ():
             yield from ((f"ms to load {name} with {library}", ms) for library, ms in times.items())
     elif part == "choices":
@@ -103,26 +115,46 @@ def named_figures(
 
 
 def main() -> None:
-    arguments = parse_arguments()
+    started, arguments = time.monotonic(), parse_arguments()
     # Each peer's process imports this file again, and has no need of torch.
     import torch
+    from benchmarks.scaling import schedule
+    from benchmarks.timing import number
 
-    device = torch.device(arguments.device)
+    from torchbp import BackendError
+    from torchbp.inference.machine import checked_device
+
+    try:
+        device = checked_device(arguments.device)
+    except BackendError as error:
+        raise SystemExit(str(error)) from None
     report: dict[str, Any] = {
         "machine": platform.machine(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
-    for part in arguments.parts:
+
+    def save(**figures: Any) -> None:
+        report.update(figures)
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+    sound, most_cases = True, arguments.cases
+    for part in arguments.parts or ["marginals" if device.type == "cpu" else "scaling"]:
+        arguments.cases = most_cases or (2**24 if part == "scaling" else 1_000_000)
         if part == "marginals":
-            report |= marginals_table(arguments, device)
+            save(**marginals_table(arguments, device))
+        elif part == "scaling":
+            sound = schedule.run(arguments, device, started, lambda found: save(scaling=found))
         else:
             print(f"\n{part}: {PARTS[part]}")
             for what, figure in named_figures(part, arguments, device):
                 report.setdefault(part, {})[what] = figure
                 print(f"{number(figure):>12}  {what}", flush=True)
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+            save()
+        started = time.monotonic()
+    if not sound:
+        raise SystemExit("A backend failed, or gave a wrong answer.")
 
 
 if __name__ == "__main__":

@@ -12,14 +12,14 @@ import pyarrow.parquet
 import torch
 
 import torchbp as tb
-from benchmarks.timing import agree, best_seconds
+from benchmarks.timing import agree, best_seconds, fastest
 from benchmarks.workloads import draw_cases
 from torchbp.cli import main
 
 _CHECKED_CASES = 1000
 
 
-def measure(network: tb.BayesianNetwork, count: int) -> dict[str, float]:
+def measure(network: tb.BayesianNetwork, device: torch.device, count: int) -> dict[str, float]:
     cases = draw_cases(network, count)
     with tempfile.TemporaryDirectory() as folder:
         model, source, result, copy = (
@@ -28,6 +28,7 @@ def measure(network: tb.BayesianNetwork, count: int) -> dict[str, float]:
         tb.save(network, model)
         _write_csv(network, cases, source)
         arguments = ["query", model, "--cases", source, "-o", result]
+        arguments += [f"--{option}={value}" for option, value in fastest(device).items()]
         if main(arguments):
             raise SystemExit("The command fails.")
         scores = pyarrow.parquet.read_table(result)

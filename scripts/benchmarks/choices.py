@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import torch
 
 import torchbp as tb
-from benchmarks.timing import agree, best_seconds
+from benchmarks.timing import agree, best_seconds, fastest
 from benchmarks.workloads import draw_cases
 
 _MULTIPLY_ADDS_A_CALL = 2 * 10**9
@@ -14,7 +14,7 @@ _PEER_SAMPLES = 20_000
 
 def mpe_against_marginals(network: tb.BayesianNetwork, device: torch.device, most: int) -> float:
     """How many times as long `mpe` takes."""
-    engine = tb.CliqueTreeBP(network, device=device)
+    engine = tb.CliqueTreeBP(network, **fastest(device))
     count = max(64, min(most, _MULTIPLY_ADDS_A_CALL // engine.explain(64).multiply_adds))
     cases = draw_cases(network, count).to(device)
     found = engine.mpe(cases)
@@ -29,7 +29,7 @@ def mpe_against_marginals(network: tb.BayesianNetwork, device: torch.device, mos
 def sampling(
     network: tb.BayesianNetwork, device: torch.device, count: int, peers: bool
 ) -> dict[str, float]:
-    engine = tb.CliqueTreeBP(network, device=device)
+    engine = tb.CliqueTreeBP(network, **fastest(device))
     columns = zip(engine.sample(count).T, network.states.values(), strict=True)
     shares = torch.cat(
         [column.bincount(minlength=len(states)) / count for column, states in columns]

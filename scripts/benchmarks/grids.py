@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import torchbp as tb
-from benchmarks.timing import agree, best_seconds
+from benchmarks.timing import agree, backends_on, best_seconds
 
 # The side, the states and the cases.
 GRIDS = [(32, 2, 256), (32, 16, 64), (128, 2, 1)]
@@ -40,7 +40,7 @@ def measure(device: torch.device, peers: bool) -> Iterator[tuple[str, float]]:
         logs = torch.from_numpy(unary).flatten(1).to(device)
         grid, ours = f"{side}x{side}, {states} states, {cases} cases", 0.0
         expected = None
-        for backend in ("einsum", "numba") if device.type == "cpu" else ("einsum",):
+        for backend in reversed(backends_on(device)):
             engine = _engine(side, tables, backend=backend, device=device)
             count = min(cases, 8) if backend == "einsum" and device.type == "cpu" else cases
             call = lambda e=engine, given=logs[:count]: e.marginals(log_likelihoods=given).flat  # noqa: E731

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import torchbp as tb
-from benchmarks.timing import agree, best_seconds
+from benchmarks.timing import agree, best_seconds, fastest
 from benchmarks.workloads import draw_cases
 
 _FIRST_ANSWER = """
@@ -30,7 +30,7 @@ def measure(network: tb.BayesianNetwork, device: torch.device, count: int) -> di
 def _batches(network: tb.BayesianNetwork, device: torch.device, count: int) -> dict[str, float]:
     import pandas
 
-    engine = tb.CliqueTreeBP(network, dtype=torch.float32, device=device)
+    engine = tb.CliqueTreeBP(network, dtype=torch.float32, **fastest(device))
     cases = draw_cases(network, count)
     categoricals = pandas.DataFrame(
         {

@@ -11,7 +11,7 @@ import torch
 
 import torchbp as tb
 from benchmarks.peers import pyagrum_network
-from benchmarks.timing import agree, best_seconds
+from benchmarks.timing import agree, best_seconds, fastest
 from benchmarks.workloads import draw_cases, networks, normalised
 
 Figures = Iterator[tuple[str, float]]
@@ -40,7 +40,7 @@ def _require(agrees: bool, what: str) -> None:
 def em(name: str, network: tb.BayesianNetwork, device: torch.device, peers: bool) -> Figures:
     """A whole call of `fit`, planning included, for each update. 20% of cells are missing."""
     cases = draw_cases(network, _EM_CASES, observed=0.8)
-    fit = partial(tb.fit, network, prior=_PRIOR, tol=0, device=device)
+    fit = partial(tb.fit, network, prior=_PRIOR, tol=0, **fastest(device))
 
     def one_update(**options: str) -> torch.Tensor:
         tables = fit(cases[:_PEER_EM_CASES], max_iter=1, **options).model.tables
@@ -95,9 +95,9 @@ def _pyagrum_update(
 def gradients(name: str, network: tb.BayesianNetwork, count: int, device: torch.device) -> Figures:
     """Forward and backward of a loss on all marginals, with every table learned."""
     cases = draw_cases(network, count).to(device)
-    layer = tb.nn.BeliefLayer(network, device=device)
+    layer = tb.nn.BeliefLayer(network, **fastest(device))
     reference = tb.nn.BeliefLayer(network, device=device, backend="einsum")
-    engine = tb.CliqueTreeBP(network, device=device)
+    engine = tb.CliqueTreeBP(network, **fastest(device))
     states = sum(map(len, network.states.values()))
     weights = torch.randn(states, generator=torch.Generator().manual_seed(0)).to(device)
     piece = max(1, _EINSUM_BYTES // (16 * engine.explain().multiply_adds))
@@ -132,7 +132,7 @@ def hmm(device: torch.device, peers: bool) -> Figures:
         network.add(f"o{t}", _SYMBOLS, emission, [name])
     cases = torch.full((_SEQUENCES, 2 * _STEPS), -1, device=device)
     cases[:, 1::2] = torch.from_numpy(symbols)
-    engine = tb.CliqueTreeBP(network, device=device)
+    engine = tb.CliqueTreeBP(network, **fastest(device))
     reference = tb.CliqueTreeBP(network, backend="einsum", dtype=torch.float64)
 
     def posteriors() -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 
 import torchbp as tb
 from benchmarks.peers import installed_peers, time_peer
-from benchmarks.timing import agree, best_seconds
+from benchmarks.timing import agree, backends_on, best_seconds, fastest
 from benchmarks.workloads import draw_cases, normalised, observations
 
 _TOLERANCE = 1e-5
@@ -24,7 +24,7 @@ def measure(
     expected = exact.marginals(cases[:3]).flat
     result: dict[str, Any] = {"backends": {}, "batch": {}, "peers": {}, "wrong_peers": {}}
 
-    for backend in ("numba", "einsum") if device.type == "cpu" else ("einsum",):
+    for backend in backends_on(device):
         engine = tb.CliqueTreeBP(network, backend=backend, dtype=torch.float32, device=device)
         batch, rate = _throughput(engine, cases.to(device), expected, seconds)
         result["batch"][backend], result["backends"][backend] = batch, rate
@@ -56,7 +56,7 @@ def _throughput(
     engine: tb.CliqueTreeBP, cases: torch.Tensor, expected: torch.Tensor, seconds: float
 ) -> tuple[int, float]:
     """The batch grows until a call takes about a third of `seconds`, or holds all the cases."""
-    count = 256 if engine.backend == "numba" else 4
+    count = 4 if engine.backend == "einsum" else 256
     while True:
         batch = cases[: (count := min(count, len(cases)))]
         if not agree(engine.marginals(batch).flat, expected, _TOLERANCE):
@@ -74,7 +74,7 @@ def _one_at_a_time(
     expected: torch.Tensor,
     seconds: float,
 ) -> float:
-    engine = tb.CliqueTreeBP(network, dtype=torch.float32, device=device)
+    engine = tb.CliqueTreeBP(network, dtype=torch.float32, **fastest(device))
     names = network.variables
     cases = [{names[v]: network.states[names[v]][s] for v, s in case.items()} for case in numbered]
     if not agree(engine.marginals(cases[0]).flat[None], expected, _TOLERANCE):
