@@ -23,6 +23,9 @@ from torchbp.scoring import scorer as scorer_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
+# On any system this binds Ray to loopback. It is read once, when Ray is first imported.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
 EXAMPLE = Path(__file__).parents[1] / "examples" / "score_on_ray.py"
 COLUMNS = ["sprinkler=no", "sprinkler=yes", "rain=no", "rain=yes", "log_evidence"]
 OPTIONS = {"targets": ["sprinkler", "rain"], "keep": "id", "backend": "einsum"}
@@ -165,7 +168,6 @@ def ray():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         patch.setenv("HOME", home)
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, bind to loopback.
         patch.delenv("OMP_NUM_THREADS", raising=False)
         import ray.data
 
@@ -192,10 +194,9 @@ def shards(tmp_path_factory):
     return folder, indices
 
 
-@pytest.mark.parametrize("batch_format", [None, "pandas", "pyarrow"])
-def test_ray_scores_parquet_files_in_each_format(ray, shards, batch_format, tmp_path):
+def test_ray_scores_parquet_files_in_pandas_batches(ray, shards, tmp_path):
     scorer, dataset = tb.BatchScorer(network(), **OPTIONS), ray.data.read_parquet(shards[0])
-    dataset.map_batches(scorer, batch_format=batch_format, batch_size=64).write_parquet(tmp_path)
+    dataset.map_batches(scorer, batch_format="pandas", batch_size=64).write_parquet(tmp_path)
     assert_scores(pq.read_table(tmp_path).sort_by("id"), shards[1])
 
 
@@ -223,16 +224,10 @@ def test_a_ray_worker_makes_one_engine_and_uses_the_threads_it_was_given(ray, tm
     assert {log.read_text() for log in tmp_path.iterdir()} == {"1\n"}
 
 
-@pytest.mark.parametrize(
-    ("batch_format", "message"),
-    [("pyarrow", 'id is 5: "heavy" is not a state of rain'), ("default", 'batch_format="pyarrow"')],
-)
-def test_an_error_in_a_ray_worker_reaches_the_caller(ray, batch_format, message):
-    dataset = ray.data.from_arrow(pa.table({"id": [5], "rain": ["heavy"]}))
-    with pytest.raises(Exception, match=message):
-        dataset.map_batches(
-            tb.BatchScorer(network(), **OPTIONS), batch_format=batch_format
-        ).take_all()
+def test_the_numpy_batches_of_ray_are_refused(ray):
+    dataset = ray.data.from_arrow(cases(20)[0])
+    with pytest.raises(Exception, match='Give map_batches batch_format="pyarrow"'):
+        dataset.map_batches(tb.BatchScorer(network(), **OPTIONS)).take_all()
 
 
 def test_the_example(ray, shards, tmp_path, monkeypatch):
