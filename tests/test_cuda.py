@@ -1,6 +1,7 @@
 """What only a real card can show: its kernels, streams, graphs and pinned memory."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 
 import device_checks as checks
@@ -146,8 +147,10 @@ def test_a_nearly_full_card_still_answers(backend):
     check(found[-8:], enumerate_posterior(net, indices)[0].exp())
 
 
-def test_float32_products_are_not_rounded_to_tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_float32_products_are_not_rounded_to_tf32(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     field, random = tb.MarkovNetwork(dict.fromkeys("abc", 16)), np.random.default_rng(0)
     field.add_factors([["a", "b"], ["b", "c"], ["a", "c"]], random.random((3, 16, 16)))
     indices = random_indices(random, field, 2048)
