@@ -20,6 +20,8 @@ _MOST_EFFORT = 80_000_000_000
 
 _MOST_TRIALS = 24
 _FEWEST_RESTARTS, _MOST_RESTARTS = 4, 32
+# Once two restarts end this close to each other, further ones seldom do better.
+_SAME_VALLEY = 1.03
 _FEWEST_SWEEPS, _MOST_SWEEPS = 100, 2_000
 _WARMTHS = (0.1, 0.3, 0.5, 1.0)
 # Zeros can make a tree that is this many times dearer, counted densely, the cheaper one.
@@ -41,9 +43,8 @@ def search_trees(
         return contraction_tree(clique_tree(elimination, scopes), scopes, leaves.sizes)
 
     if order is not None:
-        return [
-            tree_of(eliminate_in_order(scopes, leaves.sizes, sorted(order, key=last.__contains__)))
-        ]
+        order = sorted(order, key=last.__contains__)
+        return [tree_of(eliminate_in_order(scopes, leaves.sizes, order))]
 
     def effort(entries: int) -> int:
         return min(entries * _PER_CLIQUE_ENTRY * cases, _MOST_EFFORT)
@@ -68,14 +69,16 @@ def search_trees(
     kinds = [
         BATCHED * s.result.batched + WANTED * (s.result in leaves.outputs) for s in leaves.steps
     ]
-    starts = [tree_of(elimination) for elimination in eliminations[: restarts // 2 + 1]]
-    results = [
-        anneal(starts[seed % len(starts)], kinds, leaves.sizes, sweeps, warmth, seed)
-        for seed, warmth in zip(range(restarts), cycle(_WARMTHS))
-    ]
-    results.sort(key=lambda result: result[1])
+    starts = eliminations[: restarts // 2 + 1]
+    # Trees that are equally cheap counted densely can differ much in what zeros leave of them.
+    fewest = _FEWEST_RESTARTS * (2 if leaves.nonzero else 1)
+    results: list[tuple[ContractionTree, float]] = []
+    for seed, warmth, start in zip(range(restarts), cycle(_WARMTHS), cycle(starts)):
+        results.append(anneal(tree_of(start), kinds, leaves.sizes, sweeps, warmth, seed))
+        results.sort(key=lambda result: result[1])
+        if len(results) >= fewest and results[1][1] <= _SAME_VALLEY * results[0][1]:
+            break
     least = results[0][1]
-    affordable = (
-        int(effort(entries) / 2 / (least * _PER_MASK_TERM + per_trial)) if leaves.nonzero else 0
-    )
+    per_rival = least * _PER_MASK_TERM + per_trial
+    affordable = int(effort(entries) / 2 / per_rival) if leaves.nonzero else 0
     return [tree for tree, cost in results[: 1 + affordable] if cost <= _MOST_DENSE_RATIO * least]
