@@ -119,6 +119,20 @@ def test_texts_give_back_the_indices_they_were_drawn_from(kind, values):
     assert_recovers(values, TEXT_COLUMNS[kind])
 
 
+def test_a_small_batch_reads_each_column_by_its_own_states():
+    states, expected, data = {}, [], {}
+    for turn, kind in enumerate(["list", "unshared", "object", "pandas", "sliced", "large"] * 2):
+        states[name := f"v{turn}"] = values = TEXTS[turn:] + TEXTS[:turn]
+        indices, labels = draw(values, 40)
+        data[name] = TEXT_COLUMNS[kind if turn else "categorical"](labels)
+        expected.append(indices)
+    found = LabelColumns(data, MarkovNetwork(states)).indices(0, 40)
+    np.testing.assert_array_equal(found, np.transpose(expected))
+    data["v7"][9] = data["v6"][30] = "stranger"
+    with pytest.raises(EvidenceError, match='Case 9: "stranger" is not a state of v7'):
+        LabelColumns(data, MarkovNetwork(states)).indices(0, 40)
+
+
 @pytest.mark.parametrize("values", [[1, 0, -1], list(range(900, 300, -1))], ids=len)
 @pytest.mark.parametrize("kind", NUMBER_COLUMNS)
 def test_numbers_give_back_the_indices_they_were_drawn_from(kind, values):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # Below this many rows, or on categoricals, threads spend longer passing the GIL than they save.
 _ROWS_FOR_THREADS = 20_000
+# Up to this many, starting on a column takes longer than its cells do, so columns are joined.
+_ROWS_TO_JOIN = 512
 
 
 def is_frame(data: object) -> bool:
@@ -27,6 +29,8 @@ def is_frame(data: object) -> bool:
 
 def is_column(value: Any) -> bool:
     """Whether `value` holds a label for each case, and is neither one label nor a tensor."""
+    if type(value) is list:
+        return True
     if isinstance(value, str | bytes | Mapping | torch.Tensor | np.generic):
         return False
     if isinstance(value, np.ndarray):
@@ -62,23 +66,17 @@ class LabelColumns:
         *,
         place: Callable[[int], str] = lambda case: f"Case {case}: ",
     ) -> None:
-        # Imported here because Arrow and Numba are slow to load, and one case needs neither.
-        from torchbp.models.encoding import encoder_of, is_categorical
-
         cases, named = _named_columns(data)
         self.cases: int = cases
         self.variables: tuple[int, ...] = tuple(model.position(name) for name, _ in named)
         names = tuple(model.variables[position] for position in self.variables)
         if (repeated := first_repeated(names)) is not None:
             raise EvidenceError(f"The evidence has more than one column for {repeated}.")
-        states = model.states
-        self._columns = [
-            _Column(name, states[name], encoder_of(column))
-            for name, (_, column) in zip(names, named, strict=True)
-        ]
-        self._dtype = np.min_scalar_type(-max((len(states[name]) for name in names), default=1))
-        self._slow_columns = sum(not is_categorical(column) for _, column in named)
+        self._names, self._states = names, list(map(model.states.__getitem__, names))
+        self._data = [column for _, column in named]
+        self._dtype = np.min_scalar_type(-max(map(len, self._states), default=1))
         self._place = place
+        self._columns: dict[int, _Column] = {}
 
     def indices(self, start: int, stop: int) -> np.ndarray:
         """`[stop - start, columns]`, column-major, in the smallest signed type that fits.
@@ -87,30 +85,56 @@ class LabelColumns:
         """
         if not 0 <= start <= stop <= self.cases:
             raise IndexError(f"Cases {start} to {stop} are not within a batch of {self.cases}.")
-        out = np.empty((len(self._columns), stop - start), self._dtype)
-        if fault := self._fill(out, start, stop):
+        out = np.empty((len(self._data), stop - start), self._dtype)
+        left: Sequence[int] = range(len(out))
+        if 0 < stop - start == self.cases <= _ROWS_TO_JOIN:
+            left = self._fill_together(out)
+        if fault := self._fill(out, left, start, stop):
             # Categories are matched in their own order, so an earlier case may be at fault too.
-            while earlier := self._fill(out, start, fault.case):
+            while earlier := self._fill(out, left, start, fault.case):
                 fault = earlier
-            state_index(
-                fault.column.name, fault.column.states, fault.label, self._place(fault.case)
-            )
+            name, states, _ = fault.column
+            state_index(name, states, fault.label, self._place(fault.case))
         return out.T
 
-    def _fill(self, out: np.ndarray, start: int, stop: int) -> _Fault | None:
+    def _fill_together(self, out: np.ndarray) -> list[int]:
+        """Returns the columns that are left, among them any with a bad label."""
+        from torchbp.models.encoding import encode_together, number_by_column
+
+        left = set(range(len(out)))
+        for numbers, (labels, codes) in encode_together(self._data, self.cases):
+            pairs, firsts = number_by_column(codes.reshape(len(numbers), self.cases))
+            owners = np.take(numbers, firsts // self.cases).tolist()
+            table = [
+                _match(self._states[owner], labels[code]) if code >= 0 else UNOBSERVED
+                for owner, code in zip(owners, codes[firsts].tolist(), strict=True)
+            ]
+            if None not in table:
+                out[numbers] = np.array(table, out.dtype).take(pairs).reshape(len(numbers), -1)
+                left.difference_update(numbers)
+        return sorted(left)
+
+    def _fill(
+        self, out: np.ndarray, numbers: Sequence[int], start: int, stop: int
+    ) -> _Fault | None:
+        # Imported here because Arrow and Numba are slow to load, and one case needs neither.
         from torchbp.jit import threads
+        from torchbp.models.encoding import encoder_of, is_categorical
 
         if start == stop:
             return None
+        for n in set(numbers) - self._columns.keys():
+            self._columns[n] = _Column(self._names[n], self._states[n], encoder_of(self._data[n]))
         # Threads draw from one iterator, so a slow column holds up no others.
-        pending = iter(list(zip(self._columns, out, strict=True)))
+        pending = iter([(self._columns[number], out[number]) for number in numbers])
 
         def work() -> list[_Fault | None]:
             return [self._fill_column(column, row, start, stop) for column, row in pending]
 
-        workers = min(torch.get_num_threads(), self._slow_columns)
-        others = workers - 1 if stop - start >= _ROWS_FOR_THREADS else 0
-        tasks = [threads().submit(work) for _ in range(others)]
+        workers = 1
+        if stop - start >= _ROWS_FOR_THREADS:
+            workers = min(torch.get_num_threads(), sum(not is_categorical(c) for c in self._data))
+        tasks = [threads().submit(work) for _ in range(workers - 1)]
         faults = chain(work(), *(task.result() for task in tasks))
         return min(filter(None, faults), key=lambda f: (f.case, f.column.name), default=None)
 
@@ -121,7 +145,7 @@ class LabelColumns:
 
         done = 0
         for labels, codes in column.encode(start, stop):
-            table = [self._match(column, label) for label in labels]
+            table = [_match(column.states, label) for label in labels]
             while None in table:
                 code = table.index(None)
                 if (rows := np.flatnonzero(codes == code)).size:
@@ -131,11 +155,12 @@ class LabelColumns:
             done += len(codes)
         return None
 
-    def _match(self, column: _Column, label: object) -> int | None:
-        try:
-            return state_index(column.name, column.states, label)
-        except EvidenceError:
-            return None
+
+def _match(states: tuple[str, ...], label: object) -> int | None:
+    try:
+        return state_index("", states, label)
+    except EvidenceError:
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,4 +251,6 @@ def _row_columns(rows: Sequence[Any]) -> tuple[int, list[tuple[object, Any]]]:
             f"not {type(rows[case]).__name__}."
         )
     keys = dict.fromkeys(chain.from_iterable(rows))
+    if len(rows) <= _ROWS_TO_JOIN:
+        return len(rows), [(key, [row.get(key) for row in rows]) for key in keys]
     return len(rows), [(key, _Field(rows, key)) for key in keys]

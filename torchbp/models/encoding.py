@@ -2,15 +2,15 @@
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from torchbp.models.distinct import Cells, number_all, number_few
+from torchbp.models.distinct import Cells, Numbering, number_all, number_few
 
 # A longer list of categories is not matched whole: the codes in use are found first.
 _FEW_CATEGORIES = 127
@@ -49,6 +49,37 @@ def encoder_of(column: Any) -> Encoder:
     # A deque takes no slices.
     objects = list(column) if isinstance(column, deque) else column
     return lambda start, stop: [_encode_objects(objects[start:stop])]
+
+
+def encode_together(columns: Sequence[Any], rows: int) -> Iterator[tuple[list[int], Encoded]]:
+    """Columns that are stored alike, by number, and their cells end to end. Others are left out."""
+    pandas = sys.modules.get("pandas")
+    alike: dict[Any, list[int]] = {}
+    parts: dict[Any, list[Any]] = {}
+    for number, column in enumerate(columns):
+        if pandas and isinstance(column, pandas.Series):
+            column = column.array
+        if pandas and isinstance(column, pandas.arrays.ArrowExtensionArray):
+            column = column.__arrow_array__()
+        if isinstance(column, pa.ChunkedArray) and column.type.id in _OFFSET_TYPES:
+            kind, pieces = column.type.id, column.chunks
+        elif type(column) is list or (type(column) is np.ndarray and column.dtype == object):
+            kind, pieces = object, [column]
+        else:
+            continue
+        alike.setdefault(kind, []).append(number)
+        parts.setdefault(kind, []).extend(pieces)
+    for kind, numbers in alike.items():
+        if kind is object:
+            cells = np.fromiter(chain.from_iterable(parts[kind]), object, rows * len(numbers))
+            yield numbers, _encode_objects(cells)
+        else:
+            yield numbers, _encode_arrow(pa.concat_arrays(parts[kind]))
+
+
+def number_by_column(codes: np.ndarray) -> Numbering:
+    """Number the distinct pairs of a column and a code, in `codes` of `[columns, rows]`."""
+    return number_all(_numpy_cells(((np.arange(len(codes))[:, None] << 32) + codes).ravel()))
 
 
 def is_categorical(column: Any) -> bool:
