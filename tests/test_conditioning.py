@@ -1,4 +1,6 @@
-"""Cutting observed variables out, planning by pattern, and slicing."""
+"""Cutting variables out, choosing which, and slicing."""
+
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -17,22 +19,33 @@ from oracles import (
 from test_choices import assert_frequencies, assert_most_probable
 
 import torchbp as tb
+from torchbp.inference.cuts import Cuts
 
 
 @pytest.fixture
-def free_planning():
-    """Small models then take the paths that are meant for hard ones."""
+def random_cuts():
+    """Small models then take the paths that are meant for hard ones, in arbitrary groups."""
+
+    def groups(cuts, job, possible):
+        random = np.random.default_rng(len(job.sizes))
+        choices = random.integers(2, size=possible.cases)
+        for choice in np.unique(choices):
+            cut = [v for v in job.sliceable | possible.always if random.random() < 0.6]
+            shape = job._replace(shape=cuts._first.shape).cutting(cut).shape
+            yield np.flatnonzero(choices == choice), job.planner.prepared(shape)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchbp.inference.job.Job.repays_planning", lambda job, saving: True)
-        patch.setattr("torchbp.inference.conditioning._LEAST_WORK_PER_VARIABLE", 0)
-        patch.setattr("torchbp.inference.slicing._MOST_OVERHEAD", np.inf)
-        patch.setattr("torchbp.backends.fused.program._GATHER_COST", 0)
+        patch.setattr("torchbp.inference.conditioning._LEAST_WORK_PER_VARIABLE", -1)
+        patch.setattr("torchbp.inference.cuts._ENTRY_PRICE", 0)
+        patch.setattr("torchbp.inference.slicing._SLICES_AT_ONCE", 100)
+        patch.setattr(Cuts, "may_help", lambda cuts, job: True)
+        patch.setattr(Cuts, "groups", groups)
         yield
 
 
 @settings(max_examples=50)
 @given(models(spreads=(1, 100)), randoms, st.sampled_from([1, 3, 150]), st.booleans())
-def test_conditioned_answers_match_enumeration(free_planning, backend, model, random, cases, log):
+def test_conditioned_answers_match_enumeration(random_cuts, backend, model, random, cases, log):
     indices = random_indices(random, model, cases, observed=0.6)
     indices[:, 0] = indices[:, 0].clamp_min(0)
     soft = {"v0": torch.tensor(random.normal(size=(cases, len(model.states["v0"]))))}
@@ -85,12 +98,55 @@ def test_slices_give_the_same_answers_within_a_quarter_of_the_memory(backend):
         engine.marginals(indices)
 
 
-def test_samples_from_slices(free_planning):
+def test_samples_from_slices(random_cuts):
     field = grid(2, states=3)
     engine, generator = tb.CliqueTreeBP(field), torch.Generator().manual_seed(0)
     nothing = torch.full((1, 4), -1)
-    samples = torch.cat([engine.sample(4, nothing, generator) for _ in range(500)])
-    assert_frequencies(samples, field, nothing)
+    assert_frequencies(engine.sample(2000, nothing, generator), field, nothing)
+
+
+def test_slices_keep_their_weights_where_float32_cannot_hold_the_logs(random_cuts):
+    net = tb.BayesianNetwork()
+    for name in "abcd":
+        net.add(name, 3, [0.2, 0.3, 0.5])
+    soft = {name: torch.tensor([[-3000, -3000.5, -3001]] * 20) for name in "abcd"}
+    nothing = torch.full((20, 4), -1)
+    logs, _ = enumerate_posterior(net, nothing, log_likelihoods=soft)
+    assert_close(
+        tb.CliqueTreeBP(net).marginals(nothing, log_likelihoods=soft).flat, logs.exp(), 1e-6
+    )
+
+
+def test_plans_that_cut_are_gathered_where_evidence_rules_out_states(monkeypatch):
+    """Each pair of causes has an effect, and each cause a symptom that leaves it two states."""
+    random, net, causes = np.random.default_rng(0), tb.BayesianNetwork(), list("abcdefg")
+    for cause in causes:
+        net.add(cause, 5, random.dirichlet(np.ones(5)))
+        net.add(cause.upper(), 5, (np.eye(5) + np.eye(5)[[1, 2, 3, 4, 0]]) / 2, [cause])
+    for pair in combinations(causes, 2):
+        net.add("".join(pair), 2, random.dirichlet([1, 1], (5, 5)), pair)
+    indices = tb.CliqueTreeBP(net).sample(200, generator=torch.Generator().manual_seed(0))
+    indices[:, : 2 * len(causes) : 2] = -1
+    indices[random.random(indices.shape) < 0.2] = -1
+    whole = tb.CliqueTreeBP(net, backend="einsum", dtype=torch.float64)
+    with monkeypatch.context() as patch:
+        patch.setattr(Cuts, "may_help", lambda cuts, job: False)
+        expected, best = whole.marginals(indices[:20]), whole.marginal_map(causes[:4], indices[:20])
+
+    monkeypatch.setattr("torchbp.inference.job.Job.repays_planning", lambda job, saving: True)
+    monkeypatch.setattr("torchbp.inference.cuts._SEARCHED_WORK", 1)
+    monkeypatch.setattr("torchbp.inference.cuts._GROUP_PRICE", 0)
+    used, groups = set(), Cuts.groups
+
+    def watched(*arguments):
+        used.update(prepared.shape.cut for _, prepared in groups(*arguments))
+        return groups(*arguments)
+
+    monkeypatch.setattr(Cuts, "groups", watched)
+    engine = tb.CliqueTreeBP(net)
+    assert_close(engine.marginals(indices).flat[:20], expected.flat, 1e-5)
+    assert any(used)
+    assert_close(engine.marginal_map(causes[:4], indices).log_prob[:20], best.log_prob, 1e-4)
 
 
 def test_grids_11_within_a_quarter_of_its_memory(reference_data):

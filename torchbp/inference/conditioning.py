@@ -1,86 +1,60 @@
-"""Hard models: cutting observed variables out of the graph.
+"""Hard models: answering each case through a plan that cuts some variables out of the graph."""
 
-A variable that all of a group of cases observe leaves its tables at no cost. So a batch is split by
-its pattern of evidence on a few key variables, and each group gets a plan of its own.
-"""
-
-from collections.abc import Iterator
-from itertools import islice
-
-import numpy as np
 import torch
 
+from torchbp.inference.cuts import Cuts
 from torchbp.inference.engine import Answer
 from torchbp.inference.evaluation import Evaluation
 from torchbp.inference.job import Job
-from torchbp.inference.planner import Prepared, blocks
-from torchbp.inference.slicing import answer_perhaps_in_slices
-from torchbp.plan.cost import best_cuts
+from torchbp.inference.planner import Prepared
+from torchbp.inference.slicing import answer_in_slices, has_large_logs, slices_that_fit
+from torchbp.plan.narrowing import PossibleStates
 
 # Below this many multiply-adds for each variable, reading tables by lookup costs what it saves.
 _LEAST_WORK_PER_VARIABLE = 2_000
-# A pattern's plan is searched as if for this many cases, which is quick.
-_PATTERN_CASES = 100
-_MOST_KEYS = 5
-_RARELY_OBSERVED = 0.05
-# A split must save this share of its cases' time.
-_LEAST_SAVING = 0.125
 
 
-def repays_conditioning(job: Job, prepared: Prepared) -> bool:
+def is_dear(job: Job, prepared: Prepared) -> bool:
     dear = prepared.work > _LEAST_WORK_PER_VARIABLE * len(job.sizes)
-    work = prepared.work * blocks(job.call.rows)
-    return dear and not job.shape.same_evidence and job.repays_planning(work)
+    return dear and not job.shape.same_evidence
 
 
-def conditioned_answer(job: Job, uncut: Prepared) -> Answer:
-    call, answer = job.call, None
-    length, _ = job.options.chunks(call.rows, len(job.sizes))
+def conditioned_answer(whole: Evaluation) -> Answer:
+    job, call, cuts = whole.job, whole.job.call, _cuts_of(whole.job, whole.prepared)
+    if whole.fits and not cuts.may_help(job):
+        return whole.answer()
+
+    observed, answer = whole.prepared.shape.observed, None
+    length, _ = job.options.chunks(call.rows, sum(job.sizes))
     for start in range(0, call.rows, length):
-        indices = call.checked_indices(start, min(start + length, call.rows))
-        for rows, cut in _patterns(job, uncut, indices.numpy(force=True) >= 0):
-            cases = torch.from_numpy(rows + start)
-            group = job._replace(call=call.taken(cases, indices[rows]))
-            flat, log_total, *_ = answer_perhaps_in_slices(_cheaper(group, uncut, cut))
+        cases = torch.arange(start, min(start + length, call.rows), device="cpu")
+        indices = call.checked_indices(start, start + len(cases))
+        if observed != job.shape.observed:
+            indices = call.in_model_order(indices)
+        chunk = job._replace(call=call.taken(cases, indices, observed))
+        possible = PossibleStates(cuts.constraints, indices.numpy(force=True), observed)
+        fitting = cuts
+        if not whole.fits:
+            cut = Evaluation(chunk.cutting(possible.always) if possible.always else chunk)
+            fitting = _cuts_of(job, slices_that_fit(cut))
+        for rows, prepared in fitting.groups(chunk, possible):
+            part = answer_in_slices(chunk, prepared, possible, rows, fitting.large_logs)
+            flat, log_total, *_ = part
+            if len(rows) == call.rows:
+                answer = part
+                break
             if answer is None:
-                answer = Answer(
-                    flat.new_empty(call.rows, flat.shape[1]), log_total.new_empty(call.rows)
-                )
-            answer.flat[cases], answer.log_total[cases] = flat, log_total
+                flats = flat.new_empty(call.rows, flat.shape[1])
+                answer = Answer(flats, log_total.new_empty(call.rows))
+            answer.flat[cases[rows]], answer.log_total[cases[rows]] = flat, log_total
+        assert answer is not None
+        fitting.large_logs = has_large_logs(answer.log_total[cases])
     assert answer is not None
     return answer
 
 
-def _patterns(
-    job: Job, uncut: Prepared, observed: np.ndarray
-) -> Iterator[tuple[np.ndarray, frozenset[int]]]:
-    """Groups of rows, each with the variables to cut.
-
-    The keys depend on the plan and hardly on the batch, so later batches find their plans made.
-    """
-    shares, variables = observed.mean(0), np.array(job.shape.observed, np.int64)
-    always = frozenset(variables[shares == 1].tolist())
-    sometimes = set(variables[(shares > _RARELY_OBSERVED) & (shares < 1)].tolist())
-    cost, sizes = uncut.cost, uncut.sizes
-    groups = [(np.arange(len(observed)), always)]
-    for key in islice(best_cuts(cost, sizes, always, sometimes), _MOST_KEYS):
-        for number, (rows, cut) in enumerate(groups[:]):
-            seen = observed[rows, job.shape.observed.index(key)]
-            before, after = (uncut.work * cost.share_left(sizes, c) for c in (cut, cut | {key}))
-            whole = blocks(len(rows)) * before
-            saving = whole - blocks(int(seen.sum())) * after - blocks(int((~seen).sum())) * before
-            if saving > _LEAST_SAVING * whole and job.repays_planning(saving):
-                groups[number] = rows[~seen], cut
-                groups.append((rows[seen], cut | {key}))
-    return ((rows, cut) for rows, cut in groups if len(rows))
-
-
-def _cheaper(job: Job, uncut: Prepared, cut: frozenset[int]) -> Evaluation:
-    """A quick search can lose more than the cut gains, so both plans are priced."""
-    options = [Evaluation(job, uncut)]
-    if cut:
-        job = job.cutting(cut)
-        options.append(
-            Evaluation(job.reshaped(expected_cases=_PATTERN_CASES) if options[0].fits else job)
-        )
-    return min(options, key=lambda option: (not option.fits, option.prepared.work))
+def _cuts_of(job: Job, prepared: Prepared) -> Cuts:
+    # The same seed must give the same samples, whatever came before.
+    if job.shape.task == "draw":
+        return Cuts(job, prepared)
+    return job.planner.cuts.get(prepared.shape, lambda: Cuts(job, prepared))

@@ -12,7 +12,7 @@ from torchbp.errors import EvidenceError
 from torchbp.graphs.elimination import Scope
 from torchbp.inference.assignment import Assignment
 from torchbp.inference.call import Call, parse_variables
-from torchbp.inference.conditioning import conditioned_answer, repays_conditioning
+from torchbp.inference.conditioning import conditioned_answer, is_dear
 from torchbp.inference.engine import Answer, Engine, Snapshot
 from torchbp.inference.evaluation import Evaluation
 from torchbp.inference.job import Job
@@ -127,7 +127,7 @@ def _solve(job: Job) -> Answer:
     evaluation = Evaluation(job, general)
     if general and not evaluation.fits:
         evaluation = Evaluation(job)
-    hard = not evaluation.fits or repays_conditioning(job, evaluation.prepared)
+    hard = not evaluation.fits or is_dear(job, evaluation.prepared)
     if hard and job.call.rows and not job.snapshot.differentiable:
-        return conditioned_answer(job, evaluation.prepared)
+        return conditioned_answer(evaluation)
     return evaluation.answer()

@@ -26,6 +26,13 @@ class Job(NamedTuple):
     def sizes(self) -> list[int]:
         return self.snapshot.structure.sizes
 
+    @property
+    def sliceable(self) -> set[int]:
+        """A maximum over the slices of a summed variable would be wrong."""
+        if self.shape.task == "max":
+            return {variable for (variable,) in self.shape.targets}
+        return set(self.snapshot.structure.everything)
+
     def reshaped(self, **changes: object) -> "Job":
         return self._replace(shape=self.shape._replace(**changes))  # type: ignore[arg-type]
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from torchbp.plan.steps import Gather, Plan
 
 _MOST_PLANS = 64
 _MOST_GRADIENT_PLANS = 4
+_MOST_CUT_PLANS = 8
 _MOST_RENTS = 4096
 # After this many plans, the calls evidently vary, and a general plan is worth having.
 _PLANS_BEFORE_GENERAL = 3
@@ -88,6 +89,7 @@ class Planner:
         self.structure = structure
         self._order = None if order is None else structure.hidden.completed(order)
         self._plans: RecentCache[Shape, Prepared] = RecentCache(_MOST_PLANS)
+        self.cuts: RecentCache[Shape, Any] = RecentCache(_MOST_CUT_PLANS)
         self._rents: dict[Shape, int] = {}
         self._scratch: list[np.ndarray] = []
 
@@ -136,7 +138,7 @@ class Planner:
         return prepared.gradients.get((shared.tobytes(), per_case, of_marginals), make)
 
     def _prepare(self, shape: Shape) -> Prepared:
-        query = self._query(shape)
+        query = self.query(shape)
         wide = outgrows_float32(len(query.tables), map(query.sizes.__getitem__, query.variables))
         try:
             plan = make_plan(query, shape.expected_cases)
@@ -146,7 +148,7 @@ class Planner:
         executable = executable_for(plan, shape.backend, self._scratch)
         return Prepared(shape, cost_of(plan), wide, plan, executable)
 
-    def _query(self, shape: Shape) -> Query:
+    def query(self, shape: Shape) -> Query:
         structure = self.structure
         stand_ins, likelihoods, columns = structure.given_tables(shape.given)
         given = [*stand_ins.values(), *likelihoods]

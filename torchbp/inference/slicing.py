@@ -1,10 +1,9 @@
-"""Slicing: running each case once for each setting of some variables, and merging the answers.
+"""Slicing: running each case once for each possible setting of the variables that a plan cuts out.
 
 Each slice needs less memory than the whole, and the slices of one case fill the lanes and threads.
 """
 
 import math
-from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -14,57 +13,30 @@ from torchbp.errors import IntractableError
 from torchbp.inference.engine import Answer
 from torchbp.inference.evaluation import Evaluation
 from torchbp.inference.job import Job
-from torchbp.inference.planner import BLOCK
+from torchbp.inference.planner import Prepared
 from torchbp.plan.cost import best_cuts
+from torchbp.plan.narrowing import PossibleStates
 
-# Slicing to fill the lanes may multiply the work by this much.
-_MOST_OVERHEAD = 2.5
 # Slicing to fit may take this many multiply-adds for each case, which is up to an hour.
 _MOST_WORK = 2 * 10**12
-_SLICES_AT_ONCE = 4096
+_SLICES_AT_ONCE = 1024
+# Slices are weighed by differences of logs. Up to this size, float32 logs move a marginal by 2e-6.
+_LARGEST_FLOAT32_LOG = 128
 
 
-def answer_perhaps_in_slices(whole: Evaluation) -> Answer:
-    job, work = whole.job, whole.prepared.work
-    if not whole.fits:
-        return _answer(*_slices_that_fit(whole))
-    lanes_are_idle = job.call.rows * 4 <= BLOCK and job.shape.backend == "numba"
-    if lanes_are_idle and job.repays_planning(work / 2):
-        variables = _variables_to_slice(whole, least=2 * BLOCK)
-        one_slice = Evaluation(job.cutting(variables))
-        cheap = one_slice.prepared.work * _count(job, variables) <= _MOST_OVERHEAD * work
-        if variables and cheap and one_slice.fits:
-            return _answer(one_slice, variables)
-    return whole.answer()
-
-
-def _count(job: Job, variables: Collection[int]) -> int:
-    return math.prod([job.sizes[variable] for variable in variables])
-
-
-def _variables_to_slice(evaluation: Evaluation, least: float) -> list[int]:
-    """Those that save most, until they make `least` slices or there are no more."""
-    job, prepared = evaluation.job, evaluation.prepared
-    allowed = set(job.snapshot.structure.everything) - job.shape.cut
-    if job.shape.task == "max":
-        # A maximum over the slices of a summed variable would be wrong.
-        allowed &= {variable for (variable,) in job.shape.targets}
-    variables: list[int] = []
-    for variable in best_cuts(prepared.cost, prepared.sizes, (), allowed):
-        variables.append(variable)
-        if _count(job, variables) >= least:
-            break
-    return variables
-
-
-def _slices_that_fit(whole: Evaluation) -> tuple[Evaluation, list[int]]:
-    one_slice, variables = whole, list[int]()
-    while (work := one_slice.prepared.work * _count(whole.job, variables)) <= _MOST_WORK:
+def slices_that_fit(whole: Evaluation) -> Prepared:
+    """The plan of one slice, which cuts as few more variables as `memory_limit` allows."""
+    one_slice, count = whole, 1
+    while (work := one_slice.prepared.work * count) <= _MOST_WORK:
         if one_slice.fits:
-            return one_slice, variables
-        cost = one_slice.explanation(1)
-        more = _variables_to_slice(one_slice, cost.peak_bytes / cost.memory_limit)
-        one_slice, variables = Evaluation(one_slice.job.cutting(more)), variables + more
+            return one_slice.prepared
+        job, prepared, cost = one_slice.job, one_slice.prepared, one_slice.explanation(1)
+        more, enough = [], count * cost.peak_bytes / cost.memory_limit
+        for variable in best_cuts(prepared.cost, prepared.sizes, job.sliceable - job.shape.cut):
+            more.append(variable)
+            if (count := count * job.sizes[variable]) >= enough:
+                break
+        one_slice = Evaluation(job.cutting(more))
         if not more or one_slice.explanation(1).peak_bytes >= cost.peak_bytes:
             raise whole.explanation(1).refusal()
     raise IntractableError(
@@ -73,58 +45,94 @@ def _slices_that_fit(whole: Evaluation) -> tuple[Evaluation, list[int]]:
     )
 
 
-def _answer(one_slice: Evaluation, variables: list[int]) -> Answer:
-    """In float64, since the slices' weights are differences of large logs."""
-    dtype, plan = one_slice.job.options.dtype, one_slice.prepared.plan
-    job = one_slice.job._replace(options=one_slice.job.options._replace(dtype=torch.float64))
-    assert plan is not None
-    at_once, _ = job.options.chunks(_SLICES_AT_ONCE, plan.marginal_columns + plan.index_columns)
-    count, flats, log_totals = _count(job, variables), [], []
-    for cases in torch.arange(job.call.rows, device="cpu").split(max(1, at_once // count)):
-        so_far: list[tuple[Tensor, Tensor]] = []
-        for first in range(0, count, at_once):
-            slices = _run(job, cases, variables, np.arange(first, min(first + at_once, count)))
-            flat, log_total = (torch.cat(parts, 1) for parts in zip(slices, *so_far, strict=True))
-            so_far = [_merged(job, flat, log_total)]
-        flats.append(so_far[0][0][:, 0])
-        log_totals.append(so_far[0][1][:, 0])
-    flat = torch.cat(flats)
-    return Answer(
-        flat.to(dtype) if job.shape.task == "sum" else flat, torch.cat(log_totals).to(dtype)
-    )
+def has_large_logs(log_totals: Tensor) -> bool:
+    return bool(log_totals.nan_to_num(neginf=0).abs().max() > _LARGEST_FLOAT32_LOG)
 
 
-def _run(
-    job: Job, cases: Tensor, variables: list[int], slices: np.ndarray
-) -> tuple[Tensor, Tensor]:
-    """`[cases, slices, columns]` and `[cases, slices]`."""
-    observed = job.shape.observed
-    indices = job.call.indices(int(cases[0]), int(cases[-1]) + 1).long()
+def answer_in_slices(
+    job: Job, prepared: Prepared, possible: PossibleStates, rows: np.ndarray, large_logs: bool
+) -> Answer:
+    """For some `rows` of a call whose columns of indices are the first of the plan's."""
+    observed, cases = prepared.shape.observed, torch.from_numpy(rows)
+    indices = job.call.indices(0, job.call.rows)[cases].int()
     indices = torch.nn.functional.pad(indices, (0, len(observed) - indices.shape[1]), value=-1)
-    indices = indices[:, None].repeat(1, len(slices), 1)
-    states = np.stack(np.unravel_index(slices, [job.sizes[variable] for variable in variables]), 1)
-    columns, settings = list(map(observed.index, variables)), indices.new_tensor(states)
-    agrees = ((indices[..., columns] == settings) | (indices[..., columns] < 0)).all(-1)
-    indices[..., columns] = settings
+    job = job.reshaped(observed=observed)
 
-    call = job.call.taken(cases.repeat_interleave(len(slices)), indices.flatten(0, 1), observed)
-    flat, log_total, *_ = Evaluation(job._replace(call=call)).answer()
-    log_total = log_total.view(agrees.shape).where(agrees.to(flat.device), -math.inf)
-    return flat.unflatten(0, agrees.shape), log_total
+    def run(some: Tensor, states: Tensor, dtype: torch.dtype) -> Answer:
+        call, options = job.call.taken(some, states, observed), job.options._replace(dtype=dtype)
+        return Evaluation(job._replace(call=call, options=options), prepared).answer()
+
+    variables, dtype = sorted(prepared.shape.cut - possible.always), job.options.dtype
+    if not variables:
+        return run(cases, indices, dtype)
+    settings, columns = possible.settings(variables, rows), list(map(observed.index, variables))
+    if len(settings) == len(rows):
+        indices[:, columns] = indices.new_tensor(settings.between(0, len(rows))[1])
+        return run(cases, indices, dtype)
+
+    assert prepared.plan is not None
+    at_once, _ = job.options.chunks(_SLICES_AT_ONCE, prepared.plan.marginal_columns + len(observed))
+    first_dtype = torch.float64 if large_logs or prepared.needs_float64 else dtype
+    finished: list[Answer] = []
+    unfinished: Answer | None = None
+    for start in range(0, len(settings), at_once):
+        numbers, states = settings.between(start, start + at_once + 1)
+        owners = torch.from_numpy(numbers[:at_once])
+        sliced = indices[owners]
+        sliced[:, columns] = sliced.new_tensor(states[:at_once])
+        for trying in dict.fromkeys([first_dtype, torch.float64]):
+            slices = run(cases[owners], sliced, trying)
+            flat, log_total = _merged(job, slices, owners - owners[0], unfinished)
+            if not has_large_logs(log_total):
+                break
+        done = len(flat) - int(len(numbers) > at_once and numbers[-1] == numbers[-2])
+        unfinished = Answer(flat[done:], log_total[done:])
+        whole = flat[:done].to(dtype) if job.shape.task == "sum" else flat[:done]
+        finished.append(Answer(whole, log_total[:done].to(dtype)))
+    flats, log_totals, *_ = zip(*finished, strict=True)
+    return Answer(torch.cat(flats), torch.cat(log_totals))
 
 
-def _merged(job: Job, flats: Tensor, log_totals: Tensor) -> tuple[Tensor, Tensor]:
-    """The same shapes as `_run` gives, with one slice."""
-    task = job.shape.task
-    log_total = (torch.amax if task == "max" else torch.logsumexp)(log_totals, 1, keepdim=True)
+def _merged(
+    job: Job, slices: Answer, owners: Tensor, earlier: Answer | None
+) -> tuple[Tensor, Tensor]:
+    """One row for each owner, in float64. A row of `earlier` counts as a slice of the first."""
+    flats, log_totals, count = slices.flat, slices.log_total.double(), int(owners[-1]) + 1
+    if earlier is not None:
+        owners = torch.nn.functional.pad(owners, (len(earlier.flat), 0))
+        flats = torch.cat([earlier.flat, flats])
+        log_totals = torch.cat([earlier.log_total, log_totals])
+    owners, task = owners.to(flats.device), job.shape.task
+    log_total = (_largest if task == "max" else _log_sum)(log_totals, owners, count)
+    impossible = (log_total == -math.inf)[:, None]
     if task == "sum":
-        weights = (log_totals - log_total)[..., None]
-        flats = flats.masked_fill(weights == -math.inf, 0)
-        flat = (flats + weights).logsumexp(1) if job.log else (flats * weights.exp()).sum(1)
-        return flat[:, None], log_total
+        flats = flats.double().index_fill_(0, (log_totals == -math.inf).nonzero().flatten(), 0)
+        weights = (log_totals - log_total[owners])[:, None]
+        if job.log:
+            return _log_sum(flats.add_(weights), owners, count), log_total
+        return _sum(flats.mul_(weights.exp()), owners, count), log_total
     if task == "draw":
         # Adding Gumbel noise makes the largest a draw in proportion to the totals.
         uniform = job.call.uniform(tuple(log_totals.shape), log_totals.dtype, log_totals.device)
         log_totals = log_totals - (-uniform.clamp_min(1e-300).log()).log()
-    chosen = flats[torch.arange(len(flats)), log_totals.argmax(1)]
-    return chosen.masked_fill(log_total == -math.inf, -1)[:, None], log_total
+    best = log_totals == _largest(log_totals, owners, count)[owners]
+    chosen = _largest(torch.arange(len(owners), device=owners.device) * best, owners, count)
+    return flats[chosen].masked_fill(impossible, -1), log_total
+
+
+# Each takes the rows of `values` that have one owner to one of `count` rows.
+
+
+def _sum(values: Tensor, owners: Tensor, count: int) -> Tensor:
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, owners, values)
+
+
+def _largest(values: Tensor, owners: Tensor, count: int) -> Tensor:
+    places = owners.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+    blank = values.new_empty(count, *values.shape[1:])
+    return blank.scatter_reduce_(0, places, values, "amax", include_self=False)
+
+
+def _log_sum(values: Tensor, owners: Tensor, count: int) -> Tensor:
+    peaks = _largest(values, owners, count).nan_to_num(neginf=0)
+    return _sum((values - peaks[owners]).exp(), owners, count).log() + peaks

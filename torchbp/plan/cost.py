@@ -1,9 +1,13 @@
 """The shape and price of a plan."""
 
 import heapq
-import math
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
 
 from torchbp.graphs.elimination import Scope
 from torchbp.plan.steps import Contract, Operand, Plan
@@ -20,33 +24,37 @@ class Cost:
     multiply_adds: int  # For one case, structural zeros included.
     dearest: tuple[tuple[Scope, int], ...]  # The largest products' variables and terms.
 
-    def share_left(self, sizes: Sequence[int], cut: Collection[int]) -> float:
-        """Roughly how much of the work remains once some variables are cut out."""
-        left = sum([terms for _, terms in _after_cutting(self, sizes, cut)])
-        return left / max(sum([terms for _, terms in self.dearest]), 1)
+
+class Savings(NamedTuple):
+    """What cutting out each of some variables would save of a plan's dearest products."""
+
+    variables: list[int]
+    shares: np.ndarray  # [products]: of the plan's work
+    saved: np.ndarray  # [products, variables]: the share of each product that a cut saves
 
 
-def best_cuts(
-    cost: Cost, sizes: Sequence[int], cut: Collection[int], allowed: Set[int]
-) -> Iterator[int]:
-    """Variables to cut after those of `cut`, each saving the most work given the ones before."""
-    cut = set(cut)
-    while True:
-        savings: dict[int, float] = {}
-        for span, terms in _after_cutting(cost, sizes, cut):
-            for variable in [v for v in span if v in allowed and v not in cut]:
-                savings[variable] = savings.get(variable, 0) + terms * (1 - 1 / sizes[variable])
-        if not savings:
-            return
-        cut.add(best := max(sorted(savings), key=savings.__getitem__))
-        yield best
-
-
-def _after_cutting(
-    cost: Cost, sizes: Sequence[int], cut: Collection[int]
-) -> Iterator[tuple[Scope, float]]:
+def savings(
+    cost: Cost, sizes: Sequence[int], allowed: Set[int], most: int | None = None
+) -> Savings:
+    """For the `most` variables in the most work."""
+    weights: Counter[int] = Counter()
     for span, terms in cost.dearest:
-        yield span, terms / math.prod([sizes[variable] for variable in span if variable in cut])
+        weights.update({variable: terms for variable in span if variable in allowed})
+    variables = [variable for variable, _ in weights.most_common(most)]
+    saved, column = np.zeros((len(cost.dearest), len(variables))), dict(zip(variables, count()))
+    for row, (span, _) in enumerate(cost.dearest):
+        for variable in column.keys() & span:
+            saved[row, column[variable]] = 1 - 1 / sizes[variable]
+    shares = np.array([terms for _, terms in cost.dearest], float)
+    return Savings(variables, shares / max(shares.sum(), 1), saved)
+
+
+def best_cuts(cost: Cost, sizes: Sequence[int], allowed: Set[int]) -> Iterator[int]:
+    """Variables to cut, each saving the most work given the ones before."""
+    variables, shares, saved = savings(cost, sizes, allowed)
+    for _ in variables:
+        yield variables[best := (shares @ saved).argmax()]
+        shares, saved[:, best] = shares * (1 - saved[:, best]), 0
 
 
 def cost_of(plan: Plan) -> Cost:
