@@ -92,6 +92,8 @@ def test_an_assignment_has_labels_and_becomes_a_frame():
     assert engine.mpe({"holmes": "wet"})["rain"] == "yes"
     with pytest.raises(tb.ImpossibleEvidenceError):
         engine.mpe(CONTRADICTION)
+    with pytest.raises(tb.EvidenceError, match=r"marginal_map takes a list .* not None"):
+        engine.marginal_map(None)
     found = engine.marginal_map(["sprinkler", "rain"], [{"holmes": "wet"}, CONTRADICTION])
     assert pa.table(found.to_frame()).to_pydict() == {
         "sprinkler": ["no", None],

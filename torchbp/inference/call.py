@@ -197,6 +197,8 @@ def _rows_of(indices: Tensor, start: int, stop: int) -> Tensor:
 
 
 def parse_variables(variables: Iterable[str] | str, model: Model, what: str) -> tuple[int, ...]:
+    if not isinstance(variables, Iterable | int):
+        raise EvidenceError(f"{what} takes a list of variables' names, not {variables!r}.")
     names = (variables,) if isinstance(variables, str | int) else tuple(variables)
     positions = tuple(map(model.position, names))
     if (repeated := first_repeated(tuple(map(str, names)))) is not None:
