@@ -10,6 +10,7 @@ from test_underflow import CONTRADICTION, contested_root
 from torch.overrides import TorchFunctionMode
 
 import torchbp as tb
+from torchbp.graphs.schedules import Schedule
 
 
 def plain_bethe(field, unary, sweeps, damping):
@@ -81,6 +82,25 @@ def test_each_sweep_matches_a_plain_implementation(backend, dtype, side, sweeps,
     expected, _ = plain_bethe(field, unary_of(field, indices[-1]), sweeps, damping)
     assert_close(posterior.flat[-1], expected, TOLERANCE[dtype])
     assert posterior.iterations.tolist() == [sweeps] * cases
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_listed_schedule_acts_as_one_message_after_another(backend, seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    field = random_markov(random, 6)
+    edges = list(tb.ClusterGraph.bethe(field).sepsets)
+    schedule = random.choice(edges + [(j, i) for i, j in edges], 60).tolist()
+
+    def marginals():
+        options = {"max_iter": 2, "tol": 0, "backend": backend, "dtype": torch.float64}
+        return tb.LoopyBP(field, "bethe", schedule, 0.3, **options).marginals().flat
+
+    in_stages = marginals()
+    monkeypatch.setattr(
+        "torchbp.inference.passing.listed_schedule",
+        lambda messages, graph: Schedule(np.array(messages), np.arange(len(messages))),
+    )
+    assert_close(in_stages, marginals(), 1e-12)
 
 
 @pytest.mark.parametrize("schedule", ["parallel", "sequential", "listed"])

@@ -14,8 +14,21 @@ class Schedule(NamedTuple):
     stages: np.ndarray  # Of each entry of `messages`.
 
 
-def listed_schedule(messages: list[int]) -> Schedule:
-    return Schedule(np.array(messages, np.int64), np.arange(len(messages)))
+def listed_schedule(messages: list[int], graph: Clusters) -> Schedule:
+    """The same as one after another. Each goes as early as it can, so that they share stages."""
+    senders, receivers = graph.senders[messages].tolist(), graph.receivers[messages].tolist()
+    # The last stage in which each cluster sends and receives, and in which each message is sent.
+    sends, receives = [-1] * len(graph.scopes), [-1] * len(graph.scopes)
+    sent: dict[int, int] = {}
+    stages = []
+    for message, sender, receiver in zip(messages, senders, receivers, strict=True):
+        stage = sent[message] = 1 + max(receives[sender], sends[receiver], sent.get(message, -1))
+        sends[sender], receives[receiver] = (
+            max(sends[sender], stage),
+            max(receives[receiver], stage),
+        )
+        stages.append(stage)
+    return Schedule(np.array(messages, np.int64), np.array(stages, np.int64))
 
 
 def parallel_schedule(graph: Clusters) -> Schedule:

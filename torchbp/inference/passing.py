@@ -132,7 +132,7 @@ def require_named_clusters(structure: Structure) -> None:
 def edge_schedule(
     edges: Iterable[Edge], graph: Clusters, error: type[TorchBPError] = ModelError
 ) -> Schedule:
-    return listed_schedule([_message_number(edge, graph, error) for edge in edges])
+    return listed_schedule([_message_number(edge, graph, error) for edge in edges], graph)
 
 
 def _message_number(edge: Edge, graph: Clusters, error: type[TorchBPError]) -> int:

@@ -104,22 +104,22 @@ def _legs(sweep: Passes, columns: int) -> tuple[list[int], np.ndarray]:
     sends, receives = uses == Use.SEND, uses == Use.RECEIVE
     legs, sent = [0], sweep.addresses[sends]
     if len(np.unique(sent)) < len(sent):
-        # Only a listed schedule repeats a message, and its every batch is one message.
+        # Only a listed schedule repeats a message, and never within a stage.
         in_leg: set[int] = set()
-        for number, address in enumerate(sent.tolist()):
-            if address in in_leg:
-                legs.append(number)
+        stages, firsts = np.unique(sweep.stage[batch[sends]], return_index=True)
+        for stage, addresses in zip(stages, np.split(sent, firsts[1:]), strict=True):
+            if not in_leg.isdisjoint(addresses.tolist()):
+                legs.append(int(sweep.stage.searchsorted(stage)))
                 in_leg.clear()
-            in_leg.add(address)
+            in_leg.update(addresses.tolist())
 
     keys = np.searchsorted(legs, batch, "right") * columns + sweep.addresses
     order = np.argsort(keys[sends])
     sent, sent_at = keys[sends][order], sweep.stage[batch[sends]][order]
     match = sent.searchsorted(keys[receives]).clip(max=len(sent) - 1)
     after = np.zeros(len(uses), bool)
-    after[receives] = (sent[match] == keys[receives]) & (
-        sent_at[match] < sweep.stage[batch[receives]]
-    )
+    earlier = sent_at[match] < sweep.stage[batch[receives]]
+    after[receives] = (sent[match] == keys[receives]) & earlier
     return [*legs, count], after
 
 
