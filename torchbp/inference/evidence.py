@@ -1,5 +1,6 @@
 """Hard evidence in each of its forms, as columns of state indices."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import compress
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchbp.errors import EvidenceError, listed
+from torchbp.inference.machine import is_transformed
 from torchbp.inference.transfer import joined
 from torchbp.models import Model
 from torchbp.models.columns import LabelColumns, is_frame
@@ -74,8 +76,8 @@ def observed_columns(indices: Tensor) -> list[int]:
     for start in range(_FIRST_LOOK, len(indices), length):
         if all(seen):
             break
-        rows = indices[start : start + length]
-        here = ((rows.amax(0) != UNOBSERVED) | (rows.amin(0) != UNOBSERVED)).tolist()
+        lowest, highest = _extremes(indices[start : start + length])
+        here = ((lowest != UNOBSERVED) | (highest != UNOBSERVED)).tolist()
         seen = list(map(or_, seen, here))
     return list(compress(range(len(seen)), seen))
 
@@ -84,14 +86,27 @@ def check_indices(indices: Tensor, evidence: Evidence, model: Model, first_case:
     """Refuse an index out of range. Backends take one for a contradiction, so look only then."""
     names = [model.variables[variable] for variable in evidence.variables]
     counts = torch.tensor([len(model.states[name]) for name in names], device=indices.device)
-    wrong = ((indices < UNOBSERVED) | (indices >= counts)).nonzero()
-    if len(wrong):
-        row, column = wrong[0].tolist()
+    if not indices.numel():
+        return
+    lowest, highest = _extremes(indices)
+    if ((lowest < UNOBSERVED) | (highest >= counts)).any():
+        row, column = ((indices < UNOBSERVED) | (indices >= counts)).nonzero()[0].tolist()
         place = "" if evidence.cases is None else f"Case {first_case + row}: "
         raise EvidenceError(
             f"{place}the index {int(indices[row, column])} is out of range for {names[column]}, "
             f"whose states are 0 to {int(counts[column]) - 1}. An unobserved cell is -1."
         )
+
+
+def _extremes(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's least and greatest. On int64, NumPy is ten times as fast as torch."""
+    if not indices.is_cpu or is_transformed():
+        return indices.amin(0), indices.amax(0)
+    # Short rows are joined, since NumPy starts a loop for each.
+    fold = math.gcd(len(indices), 32) if indices.is_contiguous() else 1
+    rows = indices.numpy().reshape(len(indices) // fold, -1)
+    lowest, highest = rows.min(0).reshape(fold, -1).min(0), rows.max(0).reshape(fold, -1).max(0)
+    return torch.from_numpy(lowest), torch.from_numpy(highest)
 
 
 def _index_columns(evidence: Indices) -> dict[str, Tensor]:
