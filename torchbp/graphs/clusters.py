@@ -49,9 +49,8 @@ def bethe_graph(tables: Ragged, variables: int) -> Clusters:
 def good_order(tables: Sequence[Scope], sizes: Sequence[int]) -> tuple[int, ...]:
     """An elimination order of all the variables. Raises `CliqueTooLargeError`."""
     scopes = [*tables, *zip(range(len(sizes)))]
-    return search_orders(
-        scopes, sizes, lambda entries: min(entries // 100 // max(len(scopes), 1), 12)
-    )[0].order
+    per_trial = 100 * max(len(scopes), 1)
+    return search_orders(scopes, sizes, lambda entries: min(entries // per_trial, 12))[0].order
 
 
 def bounded_order(tables: Sequence[Scope], sizes: Sequence[int]) -> Sequence[int]:
@@ -86,9 +85,8 @@ def join_graph(
             scope = set(items)
             grown = {part: entries(graph.scopes[part] | scope) for part in parts[-_CLUSTERS_TRIED:]}
             growth = {part: grown[part] / entries(graph.scopes[part]) for part in grown}
-            fitting = [
-                p for p in grown if grown[p] <= max(most_entries, entries(scope)) or growth[p] == 1
-            ]
+            limit = max(most_entries, entries(scope))
+            fitting = [part for part in grown if grown[part] <= limit or growth[part] == 1]
             if not fitting:
                 parts.append(graph.add(set()))
             part = min(fitting, key=growth.__getitem__, default=parts[-1])

@@ -22,6 +22,7 @@ from torchbp.inference.transfer import to_device
 
 # So few cases leave the vector lanes empty, and float64 then costs no more than float32.
 _FEW_CASES = 2
+_BROAD_BLOCK = 32
 # A card's random numbers depend on how many are drawn at once, which free memory must not decide.
 _MOST_DRAWS = 2**24
 
@@ -73,16 +74,15 @@ class Evaluation:
         log_totals, sure = empty((rows,), dtype, device), empty((self._length,), torch.bool, device)
         sample = self._as_asked(log_totals.new_empty(0, self._columns), log_totals[:0])
         flats = empty((rows, sample.shape[1]), sample.dtype, device)
-        direct = (
-            self.job.shape.task == "sum" and self.prepared.shape.targets == self.job.shape.targets
-        )
+        shape = self.job.shape
+        direct = shape.task == "sum" and self.prepared.shape.targets == shape.targets
         for start in range(0, rows, self._length):
             span = slice(start, min(start + self._length, rows))
             place = Outputs(flats[span], log_totals[span], sure[: span.stop - start])
             inputs, check = self._inputs(start, span.stop)
             flat, log_total = self._forward(check, inputs, place if direct else None)
             if flat is not place.marginals:
-                place.marginals.copy_(self._as_asked(flat, log_total))
+                self._as_asked(flat, log_total, place.marginals)
                 place.log_total.copy_(log_total)
         if self.job.snapshot.differentiable:
             # An empty batch still has gradients, all zero.
@@ -104,22 +104,23 @@ class Evaluation:
             per_case = draws if per_case is None else torch.cat([per_case, draws], 1)
         return Inputs(snapshot.shared, per_case, indices), check
 
-    def _as_asked(self, flat: Tensor, log_total: Tensor) -> Tensor:
+    def _as_asked(self, flat: Tensor, log_total: Tensor, out: Tensor | None = None) -> Tensor:
         """From the plan's columns to the job's."""
-        shape, plan = self.job.shape, self.prepared.plan
+        shape, plan, structure = self.job.shape, self.prepared.plan, self.job.snapshot.structure
         if shape.task == "sum":
             if self.prepared.shape.targets != shape.targets:
-                flat = flat[
-                    :, self.job.snapshot.structure.columns_of([v for (v,) in shape.targets])
-                ]
-            return flat.to(self.job.options.dtype)
+                flat = flat[:, structure.columns_of([variable for (variable,) in shape.targets])]
+            return flat.to(self.job.options.dtype) if out is None else out.copy_(flat)
         assert plan is not None
-        variables = [variable for (variable,) in shape.targets]
-        chosen = flat if variables == list(range(self._columns)) else flat[:, variables]
+        variables, chosen = structure.everything, flat[:, : len(structure.everything)]
+        if shape.targets is not structure.all_targets:
+            variables = tuple([variable for (variable,) in shape.targets])
+            chosen = flat[:, list(variables)]
         if (impossible := (log_total == -math.inf).nonzero().flatten()).numel():
             chosen[impossible] = 0
-        states = empty(tuple(chosen.shape), torch.int64, chosen.device).copy_(chosen)
-        if columns := [column for column, v in enumerate(variables) if v in plan.states]:
+        states = empty(tuple(chosen.shape), torch.int64, chosen.device) if out is None else out
+        states.copy_(chosen)
+        if plan.states and (columns := [c for c, v in enumerate(variables) if v in plan.states]):
             kept = [plan.states[variables[column]] for column in columns]
             firsts = accumulate(map(len, kept[:-1]), initial=0)
             numbers = torch.from_numpy(np.fromiter(chain(columns, firsts, *kept), np.int64))
@@ -139,9 +140,10 @@ class Evaluation:
                 inputs.indices.shape[0], self._columns, self._dtype, self.job.options.device
             )
         assert prepared.executable is not None
-        rungs = precisions(
-            self._dtype, request.bounded and prepared.executable.plain_pays and not self._few
-        )
+        # The fused backend has plain arithmetic only in broad blocks, which spares compilation.
+        few = self._few or (prepared.shape.backend == "numba" and self.job.call.rows < _BROAD_BLOCK)
+        plain = request.bounded and prepared.executable.plain_pays and not few
+        rungs = precisions(self._dtype, plain)
         return prepared.ladder.answer(
             self._run, inputs, outputs, rungs, check, request.differentiable
         )[:2]

@@ -68,7 +68,8 @@ class ExactEngine(Engine):
                 for case, row in zip(cases, indices, strict=True)
             ]
             return torch.stack([draw(samples, same_evidence=True).flat for samples in alone], 1)
-        states = draw(call.taken(cases.repeat(count), indices.repeat(count, 1)), False).flat
+        repeated = indices.expand(count, -1, -1).flatten(0, 1)
+        states = draw(call.taken(cases.repeat(count), repeated), same_evidence=False).flat
         return states.view(count, call.rows, states.shape[1])
 
     def _order(self) -> Sequence[int] | None:
@@ -86,9 +87,10 @@ class ExactEngine(Engine):
         return _solve(self._job(call, snapshot, targets, "sum", dtype, log))
 
     def _most_probable(self, call: Call, variables: tuple[int, ...]) -> Answer:
-        return _solve(
-            self._job(call, self._snapshot(call), tuple(zip(variables)), "max", self.dtype)
-        )
+        snapshot = self._snapshot(call)
+        everything = variables == snapshot.structure.everything
+        targets = snapshot.structure.all_targets if everything else tuple(zip(variables))
+        return _solve(self._job(call, snapshot, targets, "max", self.dtype))
 
     def _explain(
         self,

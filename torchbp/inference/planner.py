@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -50,18 +51,22 @@ class Shape(NamedTuple):
     same_evidence: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Prepared:
     shape: Shape
-    cost: Cost
     needs_float64: bool
-    # Both are None where no machine could run the plan.
+    # Both are None where no machine could run the plan, and `hopeless` then says why.
     plan: Plan | None = None
     executable: Executable | None = None
+    hopeless: Cost | None = None
     ladder: Ladder = field(default_factory=Ladder)
     gradients: RecentCache[Hashable, tuple[GradientPlan, Executable]] = field(
         default_factory=lambda: RecentCache(_MOST_GRADIENT_PLANS)
     )
+
+    @cached_property
+    def cost(self) -> Cost:
+        return self.hopeless or cost_of(cast(Plan, self.plan))
 
     @property
     def sizes(self) -> Sequence[int]:
@@ -144,9 +149,9 @@ class Planner:
             plan = make_plan(query, shape.expected_cases)
         except CliqueTooLargeError as error:
             cost = Cost(None, len(error.clique) - 1, error.clique, error.entries, error.entries, ())
-            return Prepared(shape, cost, wide)
+            return Prepared(shape, wide, hopeless=cost)
         executable = executable_for(plan, shape.backend, self._scratch)
-        return Prepared(shape, cost_of(plan), wide, plan, executable)
+        return Prepared(shape, wide, plan, executable)
 
     def query(self, shape: Shape) -> Query:
         structure = self.structure

@@ -73,9 +73,8 @@ def make_leaves(query: Query) -> Leaves:
             leaves.steps.append(Gather(Operand(scope, batched), start, entries, log))
         # A choice finds its weights by strides, which needs every entry stored.
         if nonzero is not None and query.chosen is None:
-            leaves.nonzero[leaves.steps[-1].result] = nonzero.take(entries).reshape(
-                [sizes[v] for v in scope]
-            )
+            mask = nonzero.take(entries).reshape([sizes[v] for v in scope])
+            leaves.nonzero[leaves.steps[-1].result] = mask
     for variable, column in query.observed.items():
         scope, states = read((variable,))
         leaves.steps.append(Indicate(Operand(scope, not query.same_evidence), column, states))

@@ -95,11 +95,8 @@ class Wiring:
         # A message's place follows its turn among its sender's, so that stacks write in a row.
         by_sender = np.argsort(graph.senders, kind="stable")
         degrees = np.bincount(graph.senders, minlength=len(graph.scopes))
-        order = by_sender[
-            np.argsort(
-                np.repeat(degrees * len(by_sender), degrees) + count_within(degrees), kind="stable"
-            )
-        ]
+        turns = np.repeat(degrees * len(by_sender), degrees) + count_within(degrees)
+        order = by_sender[np.argsort(turns, kind="stable")]
         self.messages = _planes(self._entries(self._sepsets), order, 0)
         start = int(self.messages.size.sum())
         self._evidence = _planes(self._sizes[self._seen], np.arange(len(self._seen)), start)
@@ -191,18 +188,14 @@ class Wiring:
         used = units.use[offered.values] != Use.SEND
         used[offered.starts[visit_of] + turn[2 * messages + 1]] = True
         lengths = np.bincount(offered.owners[used], minlength=len(visits))
-        return units.stack(
-            clusters, Ragged(offered.values[used], lengths), stages, np.zeros_like(stages)
-        )
+        visited = Ragged(offered.values[used], lengths)
+        return units.stack(clusters, visited, stages, signs=np.zeros_like(stages))
 
     def _report(self, readout: Readout) -> tuple[Passes, int]:
         """The units are the clusters, the edges and, if they are reported, the messages."""
         graph = self.graph
-        messages, clusters, edges = (
-            np.arange(2 * len(graph.edges)),
-            len(graph.scopes),
-            len(graph.edges),
-        )
+        clusters, edges = len(graph.scopes), len(graph.edges)
+        messages = np.arange(2 * edges)
         scopes, signs = [graph.scopes, graph.sepsets], [np.full(clusters, 1), np.full(edges, -1)]
         parts = [
             self._message_ports(graph.receivers, Use.RECEIVE, messages),

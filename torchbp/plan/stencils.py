@@ -131,15 +131,11 @@ class Units:
         spans = count * (used.lengths[leaders] + 1)
         first = np.cumsum(spans) - spans
         place, step = np.empty_like(order), np.empty_like(order)
-        place[order], step[order] = (
-            np.repeat(first, count) + count_within(count),
-            np.repeat(count, count),
-        )
-        owners = used.owners
+        place[order] = np.repeat(first, count) + count_within(count)
+        step[order] = np.repeat(count, count)
+        owners, port = used.owners, 1 + count_within(used.lengths)
         addresses = np.zeros(spans.sum(), np.int64)
-        addresses[place[owners] + (1 + count_within(used.lengths)) * step[owners]] = self.address[
-            used.values
-        ]
+        addresses[place[owners] + port * step[owners]] = self.address[used.values]
         return Passes(stencils, stencil[leaders], stages[leaders], count, first, addresses)
 
     def stack_all(self, signs: np.ndarray) -> Passes:
@@ -148,10 +144,8 @@ class Units:
         return self.stack(units, self.ports_of, np.zeros_like(units), signs)
 
     def _ports(self, numbers: Sequence[int]) -> tuple[Port, ...]:
-        return (
-            _ONE,
-            *[Port(Use(self.use[n]), self._axes[n], int(self.stride[n])) for n in numbers],
-        )
+        own = [Port(Use(self.use[n]), self._axes[n], int(self.stride[n])) for n in numbers]
+        return _ONE, *own
 
 
 def _stencil(sizes: tuple[int, ...], ports: tuple[Port, ...], sign: int) -> Stencil:

@@ -161,16 +161,16 @@ class Plan:
 Axis = tuple[int, bool, bool, bool]
 
 
-def axes_of(step: Contract, sizes: Sequence[int]) -> tuple[Axis, ...]:
+def axes_of(step: tuple[Operand, Operand, Operand], sizes: Sequence[int]) -> tuple[Axis, ...]:
     """A contraction without its variables' names, so that equal ones can share work."""
-    result, left, right = step.result.scope, step.left.scope, step.right.scope
+    result, left, right = step[0].scope, step[1].scope, step[2].scope
     return tuple([(sizes[v], v in result, v in left, v in right) for v in sorted({*left, *right})])
 
 
 def operands_read(step: Step) -> tuple[Operand, ...]:
-    if isinstance(step, Contract | Add | Select):
+    if isinstance(step, (Contract, Add, Select)):
         return step.left, step.right
-    return (step.source,) if isinstance(step, Emit | Seed | Deliver) and step.source else ()
+    return (step.source,) if isinstance(step, (Emit, Seed, Deliver)) and step.source else ()
 
 
 def needed_steps(steps: Sequence[Step], total: Operand | None = None) -> list[Step]:
@@ -185,11 +185,13 @@ def needed_steps(steps: Sequence[Step], total: Operand | None = None) -> list[St
 
 def spent_operands(steps: Sequence[Step], kept: Iterable[Operand | None]) -> list[list[Operand]]:
     """For each step, the operands that it makes or reads and that nothing later needs."""
-    needed, spent = set(kept), []
+    needed = set(kept)
+    spent: list[list[Operand]] = []
+    own: list[Operand]
     for step in reversed(steps):
-        touched = (
-            step if isinstance(step, Contract) else dict.fromkeys([step[0], *operands_read(step)])
-        )
-        spent.append([operand for operand in touched if operand not in needed])
-        needed.update(touched)
+        spent.append(own := [])
+        for operand in step if isinstance(step, Contract) else (step[0], *operands_read(step)):
+            if operand not in needed:
+                own.append(operand)
+                needed.add(operand)
     return spent[::-1]

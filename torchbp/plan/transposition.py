@@ -27,8 +27,6 @@ def transpose_tree(
                 derivatives[operand] = sibling
                 yield operand, sibling, None
             else:
-                derivative = Operand(
-                    operand.scope, above.batched or sibling.batched, operand.support
-                )
-                derivatives[operand] = derivative
+                batched = above.batched or sibling.batched
+                derivative = derivatives[operand] = Operand(operand.scope, batched, operand.support)
                 yield operand, derivative, Contract(derivative, above, sibling)

@@ -100,9 +100,8 @@ def live_work(step: Contract, sizes: Sequence[int]) -> float:
     result, left, right = aligned_masks(axes, [operand.support for operand in step])
     live = result & left & right
     terms = math.prod([axis[0] for axis in axes]) * np.count_nonzero(live) / live.size
-    entries = (
-        math.prod([axis[0] for axis in axes if axis[1]]) * np.count_nonzero(result) / result.size
-    )
+    size = math.prod([axis[0] for axis in axes if axis[1]])
+    entries = size * np.count_nonzero(result) / result.size
     return float(terms + 2 * entries)
 
 
@@ -114,9 +113,8 @@ def aligned_masks(axes: Sequence[Axis], supports: Sequence[Support | None]) -> l
             masks.append(np.ones([1] * len(axes), bool))
         else:
             lengths = iter(support.mask.shape)
-            masks.append(
-                support.mask.reshape([next(lengths) if axis[role] else 1 for axis in axes])
-            )
+            shape = [next(lengths) if axis[role] else 1 for axis in axes]
+            masks.append(support.mask.reshape(shape))
     return masks
 
 

@@ -113,9 +113,9 @@ def _pattern(operands: Any, code: Any, header: int, adds: bool, scaling: Any) ->
 def _rows(operands: Any, code: Any, run: Any, scaling: Any) -> Any:
     (result, left, right), (row, stop, length, adds) = operands, run
     while row < stop:
-        total = (
-            multiply(result, left[code[row + 1]], right[code[row + 2]]) if length else zero(result)
-        )
+        total = zero(result)
+        if length:
+            total = multiply(result, left[code[row + 1]], right[code[row + 2]])
         for term in range(1, length):
             entries = left[code[row + 1 + 2 * term]], right[code[row + 2 + 2 * term]]
             total = add(result, total, multiply(result, *entries))

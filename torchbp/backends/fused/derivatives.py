@@ -64,11 +64,10 @@ def _seed(work: Any, step: Any, code: Any, results: Results) -> None:
         derivative, share = given[code[step.places + entry]], divide(work, source[entry], total)
         seed, direct = derivative - mean, (source[entry] > nothing) & (magnitude(derivative) > 0)
         if results.log:
-            own = (
-                derivative - to_weights(work, share) * mean
-                if is_wide(work)
-                else derivative / share - mean
-            )
+            if is_wide(work):
+                own = derivative - to_weights(work, share) * mean
+            else:
+                own = derivative / share - mean
             seed = where(direct, own, 0 - mean)
         if is_wide(work):
             seed = log(maximum(seed * results.sign, 0))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -45,23 +46,16 @@ class FusedExecutable:
     def __init__(self, plan: Plan, scratch: list[np.ndarray]) -> None:
         """`scratch` holds idle workspaces."""
         self._program = Program(plan, bundled=not is_small(plan))
-        self.plain_pays = not self._program.bundled
+        small = self._program.slots * BROAD_SLOT <= _LARGEST_BROAD_WORKSPACE
+        self.plain_pays = self._broad = small and not self._program.bundled
         self._plan = plan
         kinds = set(map(type, plan.steps))
-        self._kernel = (
-            run_choices if Select in kinds else run_gradient if Seed in kinds else run_sums
-        )
+        self._kernel = run_choices if Select in kinds else run_sums
+        if Seed in kinds:
+            self._kernel = run_gradient
         self._work = self._program.multiply_adds + 10 * len(plan.steps)
         self._scratch = scratch
         self._admitted: dict[Precision, tuple[torch.Tensor, np.ndarray]] = {}
-        self._least_trusted = {
-            Precision(arithmetic, dtype): math.log(
-                least_trusted_total(torch.finfo(dtype).tiny, self._program.multiply_adds, dtype)
-            )
-            - math.log(2) * (_headroom(dtype) - 2) * (arithmetic == Arithmetic.SCALED)
-            for arithmetic in Arithmetic
-            for dtype in ELEMENTS
-        }
 
     def working_bytes(self, cases: int, request: Request, memory_limit: int) -> int:
         itemsize = request.precision.dtype.itemsize
@@ -96,7 +90,7 @@ class FusedExecutable:
             outputs.log_total.data_ptr(),
             outputs.sure.data_ptr(),
             request.log,
-            self._least_trusted[precision] if request.bounded else math.inf,
+            _least_trusted_log(precision, program.multiply_adds) if request.bounded else math.inf,
             sign,
         )
         matrices = (
@@ -113,9 +107,8 @@ class FusedExecutable:
             settled = fresh = True
             for start, stop in spans:
                 gradients[start] = np.zeros(plan.gradient_columns)
-                settled &= self._kernel(
-                    work, shared, job, Span(start, stop, fresh, cancelled, gradients[start])
-                )
+                span = Span(start, stop, fresh, cancelled, gradients[start])
+                settled &= self._kernel(work, shared, job, span)
                 fresh = False
             self._scratch.append(memory)
             return settled
@@ -131,12 +124,15 @@ class FusedExecutable:
     ) -> tuple[int, int]:
         """The lanes in a block, and the number of threads."""
         slots, room = self._program.slots, memory_limit - self._program.table_bytes
-        small = not self._program.bundled and slots * BROAD_SLOT <= _LARGEST_BROAD_WORKSPACE
-        # Wide arithmetic is rare, and each width of it would be one more kernel to compile.
-        itemsize, wide = precision.dtype.itemsize, precision.arithmetic == Arithmetic.WIDE
-        if small and not wide and cases * itemsize >= BROAD_SLOT and slots * BROAD_SLOT <= room:
+        # Each width of each precision is one more kernel to compile. So plain arithmetic is always
+        # broad, wide arithmetic never, and only scaled float64 has a single lane, but for memory.
+        arithmetic, itemsize = precision.arithmetic, precision.dtype.itemsize
+        filled = cases * itemsize >= BROAD_SLOT and arithmetic == Arithmetic.SCALED
+        broad = self._broad and (filled or arithmetic == Arithmetic.PLAIN)
+        single = cases <= 2 and precision == (Arithmetic.SCALED, torch.float64)
+        if broad and slots * BROAD_SLOT <= room:
             slot_bytes = BROAD_SLOT
-        elif (cases > 2 or wide) and slots * CACHE_LINE <= room:
+        elif not single and slots * CACHE_LINE <= room:
             slot_bytes = CACHE_LINE
         else:
             slot_bytes = itemsize
@@ -160,6 +156,13 @@ class FusedExecutable:
         admitted = values.astype(ELEMENTS[dtype]).view(slot_dtype(arithmetic, ELEMENTS[dtype], 1))
         self._admitted[precision] = shared, admitted
         return admitted
+
+
+@lru_cache(maxsize=1024)
+def _least_trusted_log(precision: Precision, multiply_adds: int) -> float:
+    arithmetic, dtype = precision
+    least = math.log(least_trusted_total(torch.finfo(dtype).tiny, multiply_adds, dtype))
+    return least - math.log(2) * (_headroom(dtype) - 2) * (arithmetic == Arithmetic.SCALED)
 
 
 def _headroom(dtype: torch.dtype) -> int:

@@ -131,19 +131,13 @@ def picked(typing: Any, slots: Any, offsets: Any) -> Any:
         slot_bytes = slots.vector.lanes * slots.itemsize
         within = [lane % slots.vector.lanes * slots.itemsize for lane in range(lanes)]
         places = builder.mul(builder.sext(arguments[1], longs), longs([slot_bytes] * lanes))
-        base = widen(
-            context,
-            builder,
-            builder.ptrtoint(arguments[0], long),
-            types.int64,
-            Vector(types.int64, lanes),
-        )
+        address = builder.ptrtoint(arguments[0], long)
+        base = widen(context, builder, address, types.int64, Vector(types.int64, lanes))
         places = builder.add(builder.add(places, longs(within)), base)
         pointers = builder.inttoptr(places, ir.VectorType(floats.element.as_pointer(), lanes))
         every_lane = ir.VectorType(ir.IntType(1), lanes)([1] * lanes)
         name = f"llvm.masked.gather.{mangled(floats)}.v{lanes}p0"
-        return call_llvm(
-            builder, name, floats, pointers, ir.IntType(32)(1), every_lane, floats(None)
-        )
+        alignment = ir.IntType(32)(1)
+        return call_llvm(builder, name, floats, pointers, alignment, every_lane, floats(None))
 
     return vector(slots, offsets), lower

@@ -8,12 +8,7 @@ from torch import Tensor
 
 from torchbp.backends.base import Arithmetic, Inputs, Outputs, Precision, Request, Sweeping
 from torchbp.backends.fused.memory import slot_dtype
-from torchbp.backends.fused.passing_kernel import (
-    Job,
-    Store,
-    pass_maxima,
-    pass_sums,
-)
+from torchbp.backends.fused.passing_kernel import Job, Store, pass_maxima, pass_sums
 from torchbp.backends.fused.program import TILE
 from torchbp.backends.fused.scaling import scaled_tables
 from torchbp.backends.fused.scripts import Phases, suits_tiles
@@ -33,9 +28,8 @@ class FusedPassing:
 
     def __init__(self, passing: Passing) -> None:
         self._passing = passing
-        self._phases = Phases(
-            (passing.setup, passing.sweep, passing.report), suits_tiles(passing.sweep)
-        )
+        phases = passing.setup, passing.sweep, passing.report
+        self._phases = Phases(phases, suits_tiles(passing.sweep))
         state = passing.state_columns + TILE
         indices = state * (1 + passing.overlapping)
         per_case = indices + passing.index_columns + TILE
@@ -53,14 +47,12 @@ class FusedPassing:
         self._admitted: dict[Precision, tuple[Tensor, np.ndarray, np.ndarray, float, bool]] = {}
 
     def multiply_adds(self) -> int:
-        return self._passing.sweep.multiply_adds(
-            [p.multiply_adds for p in self._phases.programs[1]]
-        )
+        of_stencil = [program.multiply_adds for program in self._phases.programs[1]]
+        return self._passing.sweep.multiply_adds(of_stencil)
 
     def working_bytes(self, request: Request, cases: int = 1) -> tuple[int, int]:
-        return self._phases.table_bytes + request.precision.dtype.itemsize * (
-            self._phases.slots + self._store_slots
-        ), 0
+        slots = self._phases.slots + self._store_slots
+        return self._phases.table_bytes + request.precision.dtype.itemsize * slots, 0
 
     def run(
         self,
@@ -78,9 +70,8 @@ class FusedPassing:
 
         _, shared, uniform, log_scale, exact = self._shared(inputs.shared, request.precision)
         indices, per_case, messages = map(readable, (inputs.indices, inputs.per_case, messages))
-        kept = torch.from_numpy(
-            np.empty((cases * sweeping.resumable, passing.message_columns), element)
-        )
+        kept_shape = cases * sweeping.resumable, passing.message_columns
+        kept = torch.from_numpy(np.empty(kept_shape, element))
         job = Job(
             described(indices, passing.index_columns),
             described(per_case, passing.per_case_columns),
@@ -131,11 +122,6 @@ class FusedPassing:
             values = np.exp(values)
         element = ELEMENTS[dtype]
         slots = values.astype(element).view(slot_dtype(arithmetic, element, 1))
-        self._admitted[precision] = (
-            shared,
-            slots,
-            uniform.astype(element),
-            float(scaled.log_scale[0]),
-            exact,
-        )
-        return self._admitted[precision]
+        admitted = shared, slots, uniform.astype(element), float(scaled.log_scale[0]), exact
+        self._admitted[precision] = admitted
+        return admitted

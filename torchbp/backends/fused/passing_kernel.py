@@ -148,9 +148,8 @@ def _pass(
         address = job.marginals + row * layout.marginal_columns
         write_matrix(store + layout.marginals, address, layout.marginal_columns, cases)
         if job.messages_out and active:
-            write_matrix(
-                store, job.messages_out + row * len(script.uniform), len(script.uniform), cases
-            )
+            columns = len(script.uniform)
+            write_matrix(store, job.messages_out + row * columns, columns, cases)
     swap_float_mode(float_mode)
 
 
@@ -227,29 +226,15 @@ def run_batch(
                 measure(work, step)
             elif step.op in (Op.SET.value, Op.REPORT.value):
                 report = step.op == Op.REPORT.value
-                publish(
-                    work,
-                    store,
-                    store + (layout.marginals if report else target),
-                    step,
-                    code,
-                    tile,
-                    report,
-                    job.log,
-                )
+                memory = store + (layout.marginals if report else target)
+                publish(work, store, memory, step, code, tile, report, job.log)
             elif step.op >= Op.ADD.value:
                 execute_other(work, store, step, code, tile, layout, job, batch.sign)
             else:
-                index = step.op == Op.INDICATE.value
-                fetch(
-                    work,
-                    store,
-                    store + (layout.indices if index else layout.per_case),
-                    step,
-                    code,
-                    tile,
-                )
-                if index:
+                observed = step.op == Op.INDICATE.value
+                memory = store + (layout.indices if observed else layout.per_case)
+                fetch(work, store, memory, step, code, tile)
+                if observed:
                     indicate(work, operand[0], step, code)
                 else:
                     admit_port(work, step, step.op == Op.GATHER_LOGS.value)

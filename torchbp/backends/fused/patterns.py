@@ -28,7 +28,7 @@ class Pattern(Terms):
         self, axes: Sequence[Axis], supports: Sequence[Support | None], may_bundle: bool
     ) -> None:
         super().__init__(axes, supports)
-        dense = self.dense
+        dense, self.result_size = self.dense, self.footprint(1)
 
         # Along an axis that only the result and one operand have, the other's entries are shared.
         self._lefts: list[int] = []
@@ -42,9 +42,8 @@ class Pattern(Terms):
         self._repeated: list[int] = []
         while dense and sum(map(self.footprint, (1, 2, 3))) > _MOST_ENTRIES:
             index = max(dense, key=self._relief)
-            if self.multiply_adds < _FEWEST_TERMS * self.members * self.length(
-                [*self._repeated, index]
-            ):
+            runs = self.members * self.length([*self._repeated, index])
+            if self.multiply_adds < _FEWEST_TERMS * runs:
                 break
             dense.remove(index)
             self._repeated.append(index)
@@ -90,9 +89,8 @@ class Pattern(Terms):
             Bundle.RIGHTS: members[:rights, lefts:].swapaxes(0, 1),
             Bundle.SINGLE: members[rights:, lefts:],
         }
-        return np.concatenate(
-            [np.add(part, (0, 0, 0, kind)) for kind, part in by_kind.items()], None
-        )
+        parts = [np.add(part, (0, 0, 0, kind)) for kind, part in by_kind.items()]
+        return np.concatenate(parts, None)
 
 
 def _encode_rows(

@@ -50,10 +50,8 @@ def _select(work: Any, right: Any, step: Any, code: Any) -> None:
     left_offset = right_offset = same_value(spread(work[0], 0))
     while code[at] >= 0:
         state = same_value(work[code[at]])
-        left_offset, right_offset = (
-            left_offset + state * code[at + 1],
-            right_offset + state * code[at + 2],
-        )
+        left_offset = left_offset + state * code[at + 1]
+        right_offset = right_offset + state * code[at + 2]
         at += 3
     own = options = at + 1
     while code[options] >= 0:
@@ -63,11 +61,8 @@ def _select(work: Any, right: Any, step: Any, code: Any) -> None:
     for option in range(step.count):
         first = picked(left + code[options + 1 + 2 * option], left_offset)
         weight = multiply(work, first, picked(right + code[options + 2 + 2 * option], right_offset))
-        weights[option], chosen, high = (
-            weight,
-            where(weight > high, option, chosen),
-            maximum(weight, high),
-        )
+        weights[option] = weight
+        chosen, high = where(weight > high, option, chosen), maximum(weight, high)
     if code[step.places] >= 0:
         chosen = _drawn(weights, step.count, high, work[code[step.places]], chosen)
 

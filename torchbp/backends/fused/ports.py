@@ -74,9 +74,8 @@ def fetch(work: Any, store: Any, memory: Any, step: Any, code: Any, tile: Any) -
         _fetch(work, store, memory, step, code, tile, clusters, 2)
     elif _in_a_row(work, store, step, tile):
         for entry in range(step.count):
-            operand[entry] = viewed_like(
-                memory + (_address(step, tile, 0) + _offset(step, code, entry)), work
-            )[0]
+            row = memory + (_address(step, tile, 0) + _offset(step, code, entry))
+            operand[entry] = viewed_like(row, work)[0]
     elif tile[3] == clusters:
         _fetch(work, store, memory, step, code, tile, clusters, step.count)
     else:
@@ -88,10 +87,8 @@ def _fetch(
     work: Any, store: Any, memory: Any, step: Any, code: Any, tile: Any, clusters: int, count: int
 ) -> None:
     for entry in range(count):
-        parts, plane = (
-            viewed_like(work + (step.result + entry), store),
-            memory + _offset(step, code, entry),
-        )
+        parts = viewed_like(work + (step.result + entry), store)
+        plane = memory + _offset(step, code, entry)
         for cluster in range(clusters):
             parts[cluster] = plane[_address(step, tile, cluster)]
 
@@ -163,9 +160,8 @@ def send(work: Any, store: Any, source: Any, step: Any, code: Any, tile: Any, jo
     work[FLOOR], work[SCALE] = minimum(low * scale, work[FLOOR]), scale
     if judged:
         # The port before holds the message that comes back. Stencils leave these slots unused.
-        back = Instruction(
-            step.op, REGISTERS, step.left - 1, step.right, step.count, step.places, 0
-        )
+        port = step.left - 1
+        back = Instruction(step.op, REGISTERS, port, step.right, step.count, step.places, 0)
         fetch(work, store, source, back, code, tile)
 
     mixing = step, code, from_weight(store, job.damping), judged
@@ -200,9 +196,8 @@ def _mix(part: Any, parts: int, message: Any, count: int, mixing: Any) -> None:
         place[0] = new
     if judged:
         change = to_weights(part, maximum(divide(part, weighted, mass), largest))
-        part[CHANGE * parts] = where(
-            live, maximum(change, part[CHANGE * parts]), part[CHANGE * parts]
-        )
+        before = part[CHANGE * parts]
+        part[CHANGE * parts] = where(live, maximum(change, before), before)
 
 
 @inlined

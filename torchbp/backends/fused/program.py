@@ -1,7 +1,8 @@
 """Translating a plan into the kernel's instructions, the same for every arithmetic and width."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,12 @@ TILE = 16
 _SMALL_OPERAND = 28
 # Reading a different entry for each lane takes as long as this many multiply-adds.
 _GATHER_COST = 8
+_OUTPUTS = Emit, Deliver
+# With the right operand in the workspace, and among the shared tables.
+_CONTRACTIONS = {
+    Contract: (Op.CONTRACT, Op.CONTRACT_SHARED),
+    Maximise: (Op.MAXIMISE, Op.MAXIMISE_SHARED),
+}
 
 
 class Tables(NamedTuple):
@@ -56,7 +63,8 @@ class Tables(NamedTuple):
 def is_small(plan: Plan) -> bool:
     """Whether broad slots suit a plan. They exclude bundles, which fill the registers."""
     results = [step.result for step in plan.steps if isinstance(step, Contract)]
-    entries = sum([stored_size(plan.size(result.scope), result.support) for result in results])
+    size_of = cache(plan.size)
+    entries = sum([stored_size(size_of(result.scope), result.support) for result in results])
     return entries <= _SMALL_OPERAND * len(results)
 
 
@@ -74,6 +82,7 @@ class Program:
         self._shared_address: dict[object, int] = {}
         self._in_shared: dict[Operand, int] = {}
         self._in_work: dict[Operand, tuple[int, int]] = {}  # (address, entries)
+        self._spare: dict[int, list[int]] = defaultdict(list)  # Addresses, by their entries.
         self.multiply_adds = 0
         self.bundled = bundled
 
@@ -84,10 +93,11 @@ class Program:
         self._staging = Layout(indices, per_case, marginals, gradient, 0, 0)
         self._allocator = Allocator(gradient + plan.gradient_columns)
 
-        common = [step for step in plan.steps if _is_common(step)]
-        each_block = [step for step in plan.steps if not _is_common(step)]
-        kept = {plan.total, *[operand for step in each_block for operand in operands_read(step)]}
-        self._translate(common, kept)
+        common: list[Step] = []
+        each_block: list[Step] = []
+        for step in plan.steps:
+            (each_block if type(step) in _OUTPUTS or step[0].batched else common).append(step)
+        self._translate(common, {plan.total}.union(*map(operands_read, each_block)))
         common_count = len(self._instructions)
         # Deliveries add to their columns, and a variable with one state has no choice to write.
         emits = any(isinstance(step, Emit) for step in each_block)
@@ -117,9 +127,8 @@ class Program:
         shared = np.array(self._shared_tables, SHARED_TABLE)
         sources = np.concatenate([np.zeros(0, np.int64), *self._shared_sources])
         logs = np.repeat(shared["log"] != 0, HEADER + shared["count"])
-        return Tables(
-            instructions, np.concatenate([np.zeros(0, code_type), *pieces]), shared, sources, logs
-        )
+        code = np.concatenate([np.zeros(0, code_type), *pieces])
+        return Tables(instructions, code, shared, sources, logs)
 
     def _translate(self, steps: list[Step], kept: set[Operand | None]) -> None:
         for step, spent in zip(steps, spent_operands(steps, kept), strict=True):
@@ -130,7 +139,11 @@ class Program:
             for operand in spent:
                 if operand in self._in_work:
                     address, size = self._in_work.pop(operand)
-                    self._allocator.give_back(address - HEADER, HEADER + size)
+                    # Small operands come in few sizes, so merging their holes only takes time.
+                    if self.bundled or size > _SMALL_OPERAND:
+                        self._allocator.give_back(address - HEADER, HEADER + size)
+                    else:
+                        self._spare[size].append(address)
 
     def _transfer(self, step: Step) -> None:
         staging = self._staging
@@ -140,9 +153,8 @@ class Program:
             case Indicate(result, column, states):
                 self._read(Op.INDICATE, result, staging.indices + column, states)
             case Gather(result, start, entries, log) if result.batched:
-                self._read(
-                    Op.GATHER_LOGS if log else Op.GATHER, result, staging.per_case + start, entries
-                )
+                op = Op.GATHER_LOGS if log else Op.GATHER
+                self._read(op, result, staging.per_case + start, entries)
             case Gather(result, start, entries, log):
                 key = start, id(entries), result.support
                 self._in_shared[result] = self._share(
@@ -158,9 +170,8 @@ class Program:
             case Seed(result, None, start, entries):
                 self._read(Op.SEED_TOTAL, result, staging.per_case + start, entries)
             case Seed(result, Operand() as source, start, entries):
-                self._read(
-                    Op.SEED, result, staging.per_case + start, entries, self._in_work[source][0]
-                )
+                address = self._in_work[source][0]
+                self._read(Op.SEED, result, staging.per_case + start, entries, address)
             case Deliver(source, start, entries, leaf):
                 assert self._plan.total is not None
                 columns = start + (staging.marginals if leaf.result.batched else staging.gradient)
@@ -168,18 +179,20 @@ class Program:
                 places = self._places(source, entries)
                 self._instructions.append((Op.DELIVER, columns, address, total, size, places, 0))
 
-    def _place(self, operand: Operand) -> int:
-        size = stored_size(self._plan.size(operand.scope), operand.support)
-        address = self._allocator.take(HEADER + size) + HEADER
+    def _place(self, operand: Operand, size: int = 0) -> int:
+        size = size or stored_size(self._plan.size(operand.scope), operand.support)
+        spare = self._spare[size]
+        address = spare.pop() if spare else self._allocator.take(HEADER + size) + HEADER
         self._in_work[operand] = address, size
         return address
 
     def _stored_order(self, operand: Operand) -> np.ndarray:
         return stored_order([self._plan.sizes[v] for v in operand.scope], operand.support)
 
-    def _add_piece(self, key: object, piece: Pattern | np.ndarray) -> None:
+    def _add_piece(self, key: object, piece: Pattern | np.ndarray) -> int:
         self._piece_of[key] = len(self._pieces)
         self._pieces.append(piece)
+        return self._piece_of[key]
 
     def _places(self, operand: Operand, entries: np.ndarray) -> int:
         """The piece that pairs each stored entry of `operand` with one of `entries`."""
@@ -194,9 +207,8 @@ class Program:
         if operand not in self._in_work:
             self._place(operand)
         address, size = self._in_work[operand]
-        self._instructions.append(
-            (op, address, left, right, size, self._places(operand, entries), 0)
-        )
+        places = self._places(operand, entries)
+        self._instructions.append((op, address, left, right, size, places, 0))
 
     def _share(self, key: object, sources: Callable[[], np.ndarray], log: bool) -> int:
         """The address of a shared table, which is stored once however often it is read."""
@@ -211,12 +223,10 @@ class Program:
         table = self._share(step.start, lambda: step.start + np.arange(step.size), step.log)
         picks = [(self._staging.indices + column, *rest) for column, *rest in step.picks]
         entries = step.entries[self._stored_order(step.result)]
-        self._add_piece(step.result, np.concatenate([picks, -1, entries], None))
+        piece = self._add_piece(step.result, np.concatenate([picks, -1, entries], None))
         self.multiply_adds += _GATHER_COST * len(entries)
         address = self._place(step.result)
-        self._instructions.append(
-            (Op.LOOK_UP, address, 0, table, len(entries), len(self._pieces) - 1, 0)
-        )
+        self._instructions.append((Op.LOOK_UP, address, 0, table, len(entries), piece, 0))
 
     def _select(self, step: Select) -> None:
         left, right = self._lanes_first(step.left, step.right)
@@ -225,11 +235,11 @@ class Program:
         code = [-1 if step.draw is None else self._staging.per_case + step.draw]
         code += [number for v, *strides in given for number in (columns + v, *strides)]
         code += [-1, *[n for v in reversed(step.result.scope) for n in (columns + v, sizes[v])], -1]
-        self._add_piece(step.result, np.concatenate([code, options], None))
+        piece = self._add_piece(step.result, np.concatenate([code, options], None))
         self.multiply_adds += 2 * _GATHER_COST * len(options)
         op = Op.SELECT_SHARED if right in self._in_shared else Op.SELECT
         addresses = self._place(step.result), self._in_work[left][0], self._right_address(right)
-        self._instructions.append((op, *addresses, len(options), len(self._pieces) - 1, 0))
+        self._instructions.append((op, *addresses, len(options), piece, 0))
 
     def _lanes_first(self, left: Operand, right: Operand) -> tuple[Operand, Operand]:
         """Only a right operand may be a shared table, so one of two is copied into the lanes."""
@@ -245,20 +255,22 @@ class Program:
         return self._in_shared[right] if right in self._in_shared else self._in_work[right][0]
 
     def _contract(self, step: Contract) -> None:
-        result, (left, right) = step.result, self._lanes_first(step.left, step.right)
-        axes = axes_of(Contract(result, left, right), self._plan.sizes)
+        result, left, right = step
+        if left not in self._in_work:
+            left, right = self._lanes_first(left, right)
+        axes = axes_of((result, left, right), self._plan.sizes)
         key = axes, (result.support, left.support, right.support)
-        if key not in self._piece_of:
-            self._add_piece(key, Pattern(*key, may_bundle=self.bundled))
-        piece = self._piece_of[key]
+        if (piece := self._piece_of.get(key)) is None:
+            piece = self._add_piece(key, Pattern(*key, may_bundle=self.bundled))
         pattern = self._pieces[piece]
         assert isinstance(pattern, Pattern)
         self.multiply_adds += pattern.multiply_adds
-        op = (Op.MAXIMISE if isinstance(step, Maximise) else Op.CONTRACT) + (
-            right in self._in_shared
+        op = _CONTRACTIONS[type(step)][right in self._in_shared]
+        address = self._place(result, pattern.result_size)
+        sources = self._in_work[left][0], self._right_address(right)
+        self._instructions.append(
+            (op, address, *sources, pattern.repeats, piece, pattern.runs_start)
         )
-        addresses = self._place(result), self._in_work[left][0], self._right_address(right)
-        self._instructions.append((op, *addresses, pattern.repeats, piece, pattern.runs_start))
 
     def _emit(self, step: Emit) -> None:
         key = id(step.entries), step.source.support, step.width
@@ -269,7 +281,3 @@ class Program:
             self._add_piece(key, entries)
         addresses = self._staging.marginals + step.start, self._in_work[step.source][0], 0
         self._instructions.append((Op.EMIT, *addresses, step.width, self._piece_of[key], 0))
-
-
-def _is_common(step: Step) -> bool:
-    return not isinstance(step, Emit | Deliver) and not step.result.batched

@@ -65,10 +65,8 @@ class FusedReversal:
         given = np.zeros((cases, 0)) if inputs.per_case is None else inputs.per_case.numpy()
         per_case = scaled_tables(given, passing.case_tables)
         weights = np.exp(shared.logs[0]).view(slot_dtype(arithmetic, np.float64, 1))
-        indices, case_weights, messages, seeds = map(
-            readable,
-            (inputs.indices, torch.from_numpy(np.exp(per_case.logs)), messages, trip.seeds),
-        )
+        case_weights = readable(torch.from_numpy(np.exp(per_case.logs)))
+        indices, messages, seeds = map(readable, (inputs.indices, messages, trip.seeds))
         job = Job(
             described(indices, passing.index_columns),
             described(case_weights, passing.per_case_columns),
@@ -82,10 +80,8 @@ class FusedReversal:
             # With any tolerance, a sweep leaves the messages of inactive cases alone.
             tolerance=float(counts.min() < most),
         )
-        own, sure = (
-            np.empty((cases, self._own_columns)),
-            per_case.exact(_TINY) & shared.exact(_TINY),
-        )
+        own = np.empty((cases, self._own_columns))
+        sure = per_case.exact(_TINY) & shared.exact(_TINY)
         sums: list[np.ndarray] = []
         moves_for = cache(lambda sweeps: self._moves(sweeps, window, layout))
         longest = np.maximum.reduceat(counts, np.arange(0, cases, lanes)).tolist()
@@ -119,12 +115,10 @@ class FusedReversal:
         script = self._phases.script
         setup, sweep, report = self._passing.setup, self._passing.sweep, self._passing.report
         of_derivatives = [phase.addresses for phase in (setup, sweep, setup, sweep, report)]
-        return script._replace(
-            addresses=np.concatenate(
-                [script.addresses, *of_derivatives], dtype=script.addresses.dtype
-            ),
-            uniform=self._passing.messages.uniform(),
+        addresses = np.concatenate(
+            [script.addresses, *of_derivatives], dtype=script.addresses.dtype
         )
+        return script._replace(addresses=addresses, uniform=self._passing.messages.uniform())
 
     def _layout(
         self, shared_entries: int, sweeps: int, spare_bytes: int

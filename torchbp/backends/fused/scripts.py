@@ -56,20 +56,20 @@ class _StencilProgram(Program):
         assert step.source is not None
         use, _, stride = self._ports[step.start]
         op = Op.DELIVER if isinstance(step, Deliver) else Op.SEED if step.start else Op.SEED_TOTAL
-        address = (
-            self._place(step.result) if isinstance(step, Seed) else self._in_work[step.source][0]
-        )
+        source = self._in_work[step.source][0]
+        address = self._place(step.result) if isinstance(step, Seed) else source
         places = step.entries[self._stored_order(step.source)]
-        self._add_piece((op, step[0]), np.append(places, [use, self._in_work[step.source][0]]))
-        self._instructions.append(
-            (op, address, step.start, stride, len(places), len(self._pieces) - 1, 0)
-        )
+        piece = self._add_piece((op, step[0]), np.append(places, [use, source]))
+        self._instructions.append((op, address, step.start, stride, len(places), piece, 0))
+
+    @property
+    def work(self) -> int:
+        return self.multiply_adds + _OVERHEAD * len(self._plan.steps)
 
 
 def suits_tiles(sweep: Passes) -> bool:
-    return bool(sweep.count.sum() >= _CLUSTERS_FOR_TILES * len(sweep.count)) and all(
-        is_small(stencil.plan) or len(stencil.ports) < 8 for stencil in sweep.stencils
-    )
+    stacked = bool(sweep.count.sum() >= _CLUSTERS_FOR_TILES * len(sweep.count))
+    return stacked and all(len(s.ports) < 8 or is_small(s.plan) for s in sweep.stencils)
 
 
 class Phases:
@@ -82,12 +82,7 @@ class Phases:
         self.slots = max([program.slots for program in programs], default=REGISTERS)
         self.table_bytes = sum([program.table_bytes for program in programs])
         self.work = [
-            phase.multiply_adds(
-                [
-                    p.multiply_adds + _OVERHEAD * len(s.plan.steps)
-                    for p, s in zip(each, phase.stencils, strict=True)
-                ]
-            )
+            phase.multiply_adds([program.work for program in each])
             for phase, each in zip(phases, self.programs, strict=True)
         ]
 
@@ -113,9 +108,8 @@ class Phases:
         """The lanes of the workspace and of the store."""
         # Wide arithmetic is rare, and each width of it would be one more kernel to compile.
         itemsize, wide = precision.dtype.itemsize, precision.arithmetic == Arithmetic.WIDE
-        broad = (
-            self._broad and not wide and self.slots * _TILE_SLOT <= min(_LARGEST_TILES, room // 2)
-        )
+        tiles_fit = self.slots * _TILE_SLOT <= min(_LARGEST_TILES, room // 2)
+        broad = self._broad and tiles_fit and not wide
         lanes = CACHE_LINE // itemsize
         work_bytes = self.slots * (_TILE_SLOT if broad else CACHE_LINE)
         few = cases <= (lanes // 4 if broad else 2) and not wide

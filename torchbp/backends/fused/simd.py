@@ -113,9 +113,8 @@ _binary(operator.and_, None, _instruction("and_"), False)
 _binary(operator.lshift, None, _instruction("shl"), False)
 _binary(operator.rshift, None, _instruction("ashr"), False)
 for _function, _symbol in ((operator.eq, "=="), (operator.lt, "<"), (operator.gt, ">")):
-    _binary(
-        _function, _comparison("fcmp_ordered", _symbol), _comparison("icmp_signed", _symbol), True
-    )
+    _tests = _comparison("fcmp_ordered", _symbol), _comparison("icmp_signed", _symbol)
+    _binary(_function, *_tests, test=True)
 for _choose, _symbol in ((maximum, ">"), (minimum, "<")):
     _binary(_choose, _choice("fcmp_ordered", _symbol), _choice("icmp_signed", _symbol), False)
 

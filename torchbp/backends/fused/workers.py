@@ -76,6 +76,5 @@ def described(matrix: torch.Tensor | None, columns: int) -> Matrix:
         return NO_MATRIX
     itemsize, (row_stride, column_stride) = matrix.element_size(), matrix.stride()
     integer_size = 0 if matrix.is_floating_point() else itemsize
-    return Matrix(
-        matrix.data_ptr(), columns, row_stride * itemsize, column_stride * itemsize, integer_size
-    )
+    row_bytes, column_bytes = row_stride * itemsize, column_stride * itemsize
+    return Matrix(matrix.data_ptr(), columns, row_bytes, column_bytes, integer_size)
