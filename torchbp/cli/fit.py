@@ -33,6 +33,7 @@ def run(arguments: Namespace) -> None:
         chunks if arguments.stream else chunks(),
         learn=[key for key in model.factors if key not in frozen],
         generator=torch.Generator().manual_seed(arguments.seed % 2**64),
+        group="local",
         **keywords(arguments, "prior", "start", "restarts", "max_iter", "tol"),
     )
     tb.save(result.model, arguments.output)

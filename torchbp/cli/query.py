@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from torchbp.cli.options import chosen_engine, chosen_targets
 from torchbp.cli.output import chosen_format, opened_output, write_lines
 from torchbp.cli.tally import tallied
 from torchbp.cli.terminal import aligned
-from torchbp.io.results import result_rows, write_results
+from torchbp.io.results import posterior_rows, write_results
 from torchbp.io.uai_results import mar_lines, pr_lines
 
 _BAR_WIDTH = 20
@@ -46,7 +45,8 @@ def run(arguments: Namespace) -> None:
         elif kind == "pr":
             write_lines(pr_lines(by_case(score(batch).log_evidence) for batch in cases), stream)
         elif kind or arguments.cases is not None:
-            write_results((_rows(batch, score(batch)) for batch in cases), stream, kind or "csv")
+            rows = (posterior_rows(batch.kept, score(batch)) for batch in cases)
+            write_results(rows, stream, kind or "csv")
         else:
             (case,) = cases
             write_lines(_table(score(case), model.states, case.evidence), stream)
@@ -54,16 +54,6 @@ def run(arguments: Namespace) -> None:
 
 def _marginals(posterior: tb.Posterior) -> np.ndarray:
     return torch.atleast_2d(posterior.flat).numpy(force=True)
-
-
-def _rows(batch: Batch, posterior: tb.Posterior) -> Any:
-    columns = torch.atleast_2d(posterior.flat).T.contiguous().numpy(force=True)
-    return result_rows(
-        batch.kept,
-        [*posterior.columns, "log_evidence"],
-        [*columns, by_case(posterior.log_evidence)],
-        by_case(posterior.possible),
-    )
 
 
 def _table(

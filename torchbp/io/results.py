@@ -46,6 +46,15 @@ def result_rows(
     return pa.record_batch([*kept.values(), *columns], names=names)
 
 
+def posterior_rows(kept: Mapping[str, pa.Array], posterior: Any) -> pa.RecordBatch:
+    """The kept columns, a column for each state of a `Posterior`, and its log evidence."""
+    possible = posterior.possible.reshape(-1).numpy(force=True)
+    flat = posterior.flat.reshape(len(possible), posterior.flat.shape[-1])
+    columns = flat.T.contiguous().numpy(force=True)
+    results = [*columns, posterior.log_evidence.reshape(-1).numpy(force=True)]
+    return result_rows(kept, [*posterior.columns, "log_evidence"], results, possible)
+
+
 def write_results(batches: Iterator[pa.RecordBatch], stream: Any, kind: str) -> None:
     """Write one or more batches of one schema to a binary stream, as "csv", "tsv" or "parquet"."""
     if kind != "parquet":

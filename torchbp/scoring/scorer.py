@@ -16,7 +16,7 @@ from torchbp.inference.engine import Engine
 from torchbp.io.case_table import CaseTable
 from torchbp.io.cases import Extras
 from torchbp.io.parquet_cases import _PANDAS_ROW_LABELS
-from torchbp.io.results import result_rows
+from torchbp.io.results import posterior_rows
 from torchbp.models import Model
 from torchbp.scoring.batches import as_arrow
 
@@ -96,14 +96,7 @@ class BatchScorer:
 
         cases = layout.cases(rows, place, None)
         indices = torch.from_numpy(cases.indices(0, cases.count, len(self._model.variables)))
-        posterior = self.engine.marginals(indices, variables=self._targets)
-        columns = [*posterior.flat.T.contiguous().numpy(force=True)]
-        return result_rows(
-            cases.kept,
-            [*posterior.columns, "log_evidence"],
-            [*columns, posterior.log_evidence.numpy(force=True)],
-            posterior.possible.numpy(force=True),
-        )
+        return posterior_rows(cases.kept, self.engine.marginals(indices, variables=self._targets))
 
 
 def _names(columns: Iterable[str]) -> list[str]:
