@@ -1,12 +1,17 @@
 """Models to test on, and answers that owe nothing to the engines."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
 import torchbp as tb
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-9}
+
+
+def large(value):
+    return pytest.param(value, marks=pytest.mark.large)
 
 
 def holmes():

@@ -144,6 +144,7 @@ def test_samples_repeat_from_a_generator(backend):
         engine.sample(5, CONTRADICTION)
 
 
+@pytest.mark.large
 def test_choices_survive_underflow(backend):
     engine = tb.CliqueTreeBP(contested_root(400, copied=True), backend=backend)
     evidence = {f"sensor{index}": int(index >= 200) for index in range(400)}
@@ -153,6 +154,7 @@ def test_choices_survive_underflow(backend):
     assert torch.equal(samples[:, 0], samples[:, -2])
 
 
+@pytest.mark.large
 def test_forward_sampling_needs_no_clique_tree(backend):
     net, side = tb.BayesianNetwork(), 60
     for row, column in np.ndindex(side, side):

@@ -63,6 +63,7 @@ def test_conditioned_answers_match_enumeration(random_cuts, backend, model, rand
     )
 
 
+@pytest.mark.large
 def test_observed_variables_are_cut_out_of_a_grid_too_wide_for_any_tree(backend):
     side, options = 60, {"backend": backend, "dtype": torch.float64}
     field = grid(side)
@@ -83,6 +84,7 @@ def complete_graph():
     return field, random_indices(random, field, 3)
 
 
+@pytest.mark.large
 def test_slices_give_the_same_answers_within_a_quarter_of_the_memory(backend):
     field, indices = complete_graph()
     limit = tb.CliqueTreeBP(field, backend=backend).explain().peak_bytes // 4

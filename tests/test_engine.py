@@ -131,6 +131,7 @@ def test_explain_describes_the_clique_tree(backend):
     assert "8 entries: rain, sprinkler and holmes" in str(explanation)
 
 
+@pytest.mark.large
 def test_two_engines_find_the_same_plan_and_the_same_bits(backend):
     field = grid(9)
     indices = random_indices(np.random.default_rng(0), field, 40)
@@ -170,6 +171,7 @@ def test_reduced_precision_settings_do_not_reach_the_answer():
     assert_close(found, expected, 1e-6)
 
 
+@pytest.mark.large
 def test_an_engine_survives_pickling_and_concurrent_callers(backend):
     field = grid(6)
     batches = [random_indices(np.random.default_rng(seed), field, 600) for seed in range(6)]
@@ -190,6 +192,7 @@ def interruptible():
 
 
 @pytest.mark.usefixtures("interruptible")
+@pytest.mark.large
 def test_ctrl_c_stops_a_long_call_and_the_engine_still_works(backend):
     field = grid(14)
     engine = tb.CliqueTreeBP(field, order=field.variables, backend=backend)

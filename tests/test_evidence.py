@@ -53,7 +53,8 @@ def test_index_tensors_of_any_type_and_layout(backend, index_type, layout):
     elif layout == "strided":
         given = given.repeat_interleave(2, 1)[:, ::2]
     engine = tb.CliqueTreeBP(net, backend=backend)
-    one_by_one = torch.stack([engine.marginals(row).flat for row in indices])
+    reference = tb.CliqueTreeBP(net, backend="numba")
+    one_by_one = torch.stack([reference.marginals(row).flat for row in indices])
     assert_close(engine.marginals(given).flat, one_by_one, 1e-6)
     assert torch.equal(given, indices.to(index_type))
 

@@ -14,6 +14,7 @@ from oracles import (
     enumerate_posterior,
     grid,
     holmes,
+    large,
     models,
     random_bayesian,
     random_indices,
@@ -23,10 +24,19 @@ from oracles import (
 
 import torchbp as tb
 
-NETWORKS = [
-    *["asia", "child", "alarm", "hepar2", "insurance", "pathfinder", "andes"],
-    *["pigs", "water", "munin2", "diabetes", "barley", "link", "munin1"],
+LARGE = [
+    "insurance",
+    "pathfinder",
+    "andes",
+    "pigs",
+    "water",
+    "munin2",
+    "diabetes",
+    "barley",
+    "link",
+    "munin1",
 ]
+NETWORKS = ["asia", "child", "alarm", "hepar2", *map(large, LARGE)]
 batch_lengths = st.sampled_from([1, 3, 17, 70])
 
 
@@ -110,6 +120,7 @@ def test_any_elimination_order_gives_the_same_answer(backend, model, random):
 
 @pytest.mark.parametrize("zeros", [0.0, 0.6])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.large
 def test_large_tables_match_enumeration(backend, dtype, seed, zeros):
     """These are annealed, and their contractions are tiled and have long sums."""
     random = np.random.default_rng(seed)

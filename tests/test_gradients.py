@@ -11,6 +11,7 @@ from oracles import (
     assert_close,
     enumerate_posterior,
     holmes,
+    large,
     models,
     random_bayesian,
     random_indices,
@@ -88,7 +89,7 @@ def test_a_dropped_impossible_row_leaves_gradients_untouched(backend, log):
 
 
 @pytest.mark.parametrize("copied", [False, True])
-@pytest.mark.parametrize("children", [60, 400])
+@pytest.mark.parametrize("children", [60, large(400)])
 def test_gradients_survive_underflow(backend, dtype, children, copied):
     logs = torch.zeros(3, 2, dtype=dtype, requires_grad=True)
     evidence = {f"sensor{index}": int(index >= children // 2) for index in range(children)}
@@ -97,7 +98,7 @@ def test_gradients_survive_underflow(backend, dtype, children, copied):
     assert_close(logs.grad, [[0.3, 0.7]] * 3, 1e-5)
 
 
-@pytest.mark.parametrize("children", [60, 400])
+@pytest.mark.parametrize("children", [60, large(400)])
 def test_gradients_are_finite_where_a_zero_overrules_strong_evidence(backend, dtype, children):
     net = contested_root(children, copied=True)
     logs = torch.zeros(3, 2, dtype=dtype, requires_grad=True)
@@ -121,6 +122,7 @@ def test_gradients_do_not_depend_on_the_memory_limit(backend):
 
 @pytest.mark.parametrize("engine", [tb.CliqueTreeBP, tb.VariableElimination, tb.PolytreeBP])
 @pytest.mark.parametrize("log", [False, True])
+@pytest.mark.large
 def test_gradcheck_to_first_and_second_order(backend, engine, log):
     net = random_polytree(np.random.default_rng(4), 5)
     solver, indices = engine(net, backend=backend, dtype=torch.float64), torch.full((3, 5), -1)
@@ -177,7 +179,7 @@ def test_gradients_for_logs_are_right_with_zeros_underflow_and_impossible_cases(
     assert_close(found, expected, 1e-4 if dtype == torch.float32 else 1e-8)
 
 
-@pytest.mark.parametrize("children", [60, 400])
+@pytest.mark.parametrize("children", [60, large(400)])
 def test_gradients_of_marginals_survive_underflow(backend, dtype, children):
     logs = torch.zeros(3, 2, dtype=dtype, requires_grad=True)
     evidence = {f"sensor{index}": int(index >= children // 2) for index in range(children)}

@@ -140,6 +140,7 @@ def test_a_parallel_sweep_reads_only_the_sweep_before(backend):
 
 
 @pytest.mark.parametrize("graph", [None, "bethe"])
+@pytest.mark.large
 def test_the_defaults_carry_evidence_along_a_long_chain(backend, graph):
     net = tb.BayesianNetwork()
     net.add("0", 2, [0.5, 0.5])
@@ -153,6 +154,7 @@ def test_the_defaults_carry_evidence_along_a_long_chain(backend, graph):
     assert posterior.converged.all()
 
 
+@pytest.mark.large
 def test_a_larger_bound_lowers_the_error_and_reaches_the_exact_answer(backend):
     field = grid(5)
     for key in field.tables:
@@ -240,6 +242,7 @@ def test_contradictions_are_found_and_spoil_no_other_case(backend, graph, dampin
 
 
 @pytest.mark.parametrize(("children", "copied"), [(2000, False), (60, True), (400, True)])
+@pytest.mark.large
 def test_strong_evidence_does_not_underflow(backend, children, copied):
     evidence = {f"sensor{i}": [int(i >= children // 2), i % 2, 1] for i in range(children)}
     engine = tb.LoopyBP(contested_root(children, copied), "bethe", backend=backend)
@@ -248,6 +251,7 @@ def test_strong_evidence_does_not_underflow(backend, children, copied):
     assert_close(posterior.log_evidence[:2], [children / 2 * math.log(0.0099)] * 2, 1e-5)
 
 
+@pytest.mark.large
 def test_a_batch_is_cut_to_fit_the_memory_limit(backend):
     field = grid(4)
     indices = random_indices(np.random.default_rng(0), field, 70)

@@ -49,8 +49,8 @@ def both(posterior):
 
 @pytest.fixture
 def in_the_kernel(backend, monkeypatch):
-    """The numba backend may not get its answer from the einsum one."""
-    if backend == "numba":
+    """A fused backend may not get its answer from the einsum one."""
+    if backend != "einsum":
         monkeypatch.setattr(EinsumPassing, "run", None)
 
 
@@ -82,7 +82,7 @@ def test_gradients_match_differences(backend, graph, schedule, damping):
 
     shapes = (2, 3), (CASES, 2, 2), (2,), (CASES, 3)
     inputs = [leaf(random.uniform(0.3, 5, shape)) for shape in shapes]
-    assert torch.autograd.gradcheck(query, inputs, fast_mode=backend == "einsum")
+    assert torch.autograd.gradcheck(query, inputs, fast_mode=backend != "numba")
 
 
 @pytest.mark.usefixtures("in_the_kernel")
@@ -104,6 +104,7 @@ def test_on_a_tree_gradients_are_those_of_enumeration(backend, log):
 
 @pytest.mark.usefixtures("in_the_kernel")
 @pytest.mark.parametrize("damping", [0, 0.4])
+@pytest.mark.large
 def test_zeros_have_the_derivatives_of_exact_inference(backend, damping):
     net = holmes()
     table, likelihood = leaf([[0.8, 0.2], [0, 1]]), leaf([[1, 0], [0.5, 2], [0, 3]])
@@ -116,7 +117,7 @@ def test_zeros_have_the_derivatives_of_exact_inference(backend, damping):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_backends_agree_on_random_models(seed):
+def test_the_backends_agree_on_random_models(fused, seed):
     random = np.random.default_rng(seed)
     field = random_markov(random, 7, zeros=0.2)
     field.add_factor(["v0"], random.uniform(1, 2, len(field.states["v0"])))
@@ -129,7 +130,7 @@ def test_the_backends_agree_on_random_models(seed):
         engine = tb.LoopyBP(field, ["bethe", "join"][seed % 2], schedule, 0.2, 3, 0, **options)
         return *both(engine.marginals(indices, log=seed > 1)), engine.log_evidence(indices)
 
-    assert_same_gradients(results("numba"), results("einsum"), sources)
+    assert_same_gradients(results(fused), results("einsum"), sources)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_the_backends_agree_on_random_models(seed):
     [("join", torch.float64, 1e-9), ("bethe", torch.float32, 1e-4)],
     ids=["float64", "float32"],
 )
-def test_a_tied_table_gets_the_gradient_of_all_its_uses(graph, dtype, tolerance):
+def test_a_tied_table_gets_the_gradient_of_all_its_uses(fused, graph, dtype, tolerance):
     random, untied = np.random.default_rng(0), grid(6)
     field = tb.MarkovNetwork(dict.fromkeys(untied.variables, 2))
     scopes, tied = [f.scope for f in untied.factors.values()], leaf([[0.4, -0.2], [0.1, 0.3]])
@@ -149,12 +150,13 @@ def test_a_tied_table_gets_the_gradient_of_all_its_uses(graph, dtype, tolerance)
         engine = tb.LoopyBP(field, graph, "parallel", 0.1, 19, 0, **options)
         return both(engine.marginals(log_likelihoods=logs))
 
-    found, expected = results("numba", dtype), results("einsum", torch.float64)
+    found, expected = results(fused, dtype), results("einsum", torch.float64)
     assert_same_gradients(found, expected, [tied, logs], tolerance)
 
 
 @pytest.mark.filterwarnings("ignore::torchbp.ConvergenceWarning")
 @pytest.mark.usefixtures("in_the_kernel")
+@pytest.mark.large
 def test_each_case_is_differentiated_through_its_own_sweeps(backend):
     field, logs = frustrated_batch()
     logs, table = logs[:11].requires_grad_(), leaf([[-0.8, 1], [1, -1.1]])
@@ -185,6 +187,7 @@ def test_calibrated_beliefs_and_messages_have_gradients(backend, engine):
 
 
 @pytest.mark.usefixtures("in_the_kernel")
+@pytest.mark.large
 def test_a_joint_and_a_warm_start_have_gradients(backend):
     engine = tb.LoopyBP(ring(), "bethe", "parallel", 0.3, 2, 0, backend=backend, **DOUBLE)
 
@@ -242,6 +245,7 @@ def test_gradients_survive_evidence_that_underflows(backend, copied):
 
 
 @pytest.mark.parametrize("damping", [0, 0.2])
+@pytest.mark.large
 def test_a_zero_keeps_its_derivative_beside_evidence_beyond_float64(backend, damping):
     field, likelihood = tb.MarkovNetwork(dict.fromkeys("abc", 2)), leaf([1, 0])
     field.add_factors([("a", "b"), ("b", "c")], [[2, 1], [1, 2]])

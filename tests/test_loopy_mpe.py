@@ -106,6 +106,7 @@ def test_a_contradiction_spoils_no_other_case(backend):
         loopy(holmes(), "einsum").mpe(CONTRADICTION)
 
 
+@pytest.mark.large
 def test_strong_evidence_does_not_underflow(backend):
     evidence = {f"sensor{i}": [int(i >= 200)] * 3 for i in range(400)}
     found = loopy(contested_root(400, True), backend, "bethe").mpe(evidence)

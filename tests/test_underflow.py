@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from oracles import TOLERANCE, assert_close, holmes
+from oracles import TOLERANCE, assert_close, holmes, large
 
 import torchbp as tb
 
@@ -25,7 +25,7 @@ def contested_root(children, copied):
 
 
 @pytest.mark.parametrize("copied", [False, True])
-@pytest.mark.parametrize("children", [60, 2000])
+@pytest.mark.parametrize("children", [60, large(2000)])
 def test_balanced_evidence_leaves_the_prior(backend, dtype, children, copied):
     net = contested_root(children, copied)
     halves = np.arange(children) >= children // 2
@@ -44,7 +44,7 @@ def test_balanced_evidence_leaves_the_prior(backend, dtype, children, copied):
     assert_close(posterior.log_evidence, [children / 2 * math.log(0.0099)] * 4, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("children", [15, 40, 400])
+@pytest.mark.parametrize("children", [15, 40, large(400)])
 def test_log_marginals_are_finite_wherever_the_probability_is_not_zero(backend, dtype, children):
     engine = tb.CliqueTreeBP(contested_root(children, False), backend=backend, dtype=dtype)
     posterior = engine.marginals({f"sensor{i}": [1, 1, 1] for i in range(children)}, log=True)
@@ -85,9 +85,10 @@ def test_a_huge_negative_log_likelihood_masks_a_state(backend, mask):
     assert_close(posterior.log_evidence, [math.log(0.272)] * 3, 1e-6)
 
 
+@pytest.mark.large
 def test_a_long_hidden_markov_model_matches_forward_backward(backend):
     # The einsum backend makes some twenty torch calls for each product.
-    steps = {"numba": 100_000, "einsum": 5_000}[backend]
+    steps = 100_000 if backend == "numba" else 5_000
     random = np.random.default_rng(0)
     transition, emission = random.dirichlet([1, 1, 1], 3), random.dirichlet([1, 1], 3)
     start, seen = np.array([0.2, 0.3, 0.5]), random.integers(2, size=steps)

@@ -50,6 +50,10 @@ def executable_for(plan: Plan, backend: str, scratch: list[np.ndarray]) -> Execu
         from torchbp.backends.fused.executable import FusedExecutable
 
         return FusedExecutable(plan, scratch)
+    if backend == "triton":
+        from torchbp.backends.triton.executable import TritonExecutable
+
+        return TritonExecutable(plan)
     from torchbp.backends.einsum.executable import EinsumExecutable
 
     return EinsumExecutable(plan)
@@ -60,6 +64,10 @@ def passing_executable_for(passing: Passing, backend: str) -> PassingExecutable:
         from torchbp.backends.fused.passing import FusedPassing
 
         return FusedPassing(passing)
+    if backend == "triton":
+        from torchbp.backends.triton.passing import TritonPassing
+
+        return TritonPassing(passing)
     from torchbp.backends.einsum.passing import EinsumPassing
 
     return EinsumPassing(passing)
@@ -67,6 +75,10 @@ def passing_executable_for(passing: Passing, backend: str) -> PassingExecutable:
 
 def reversal_for(passing: Passing, wanted: Wanted, backend: str) -> ReversalExecutable:
     """The einsum backend has none, since autograd records it."""
+    if backend == "triton":
+        from torchbp.backends.triton.reversal import TritonReversal
+
+        return TritonReversal(passing, wanted)
     from torchbp.backends.fused.reversal import FusedReversal
 
     return FusedReversal(passing, wanted)
