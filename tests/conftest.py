@@ -59,7 +59,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--interpret-all",
         action="store_true",
-        help="give Triton's interpreter every shared test whole, which takes over an hour",
+        help="give Triton's interpreter every shared test whole, which takes hours",
     )
 
 

@@ -1,6 +1,7 @@
 """Running a gradient plan: each case in the cheapest arithmetic that is sure of it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,14 +24,19 @@ def pull_back(
     """The derivatives with respect to `shared`, and to `per_case` if the plan makes them."""
     plan, cases, device = gradient.plan, len(seeds), options.device
     summed = torch.zeros(plan.gradient_columns, dtype=torch.float64, device=device)
-    length, room = options.chunks(cases, plan.per_case_columns + plan.marginal_columns)
+    first = Request(rungs[0], log, bounded=False, differentiable=False)
+    length, room = options.chunks(
+        cases,
+        plan.per_case_columns + plan.marginal_columns,
+        partial(executable.working_bytes, cases, first, options.memory_limit),
+    )
 
     def climb(inputs: Inputs, rungs: Sequence[Precision]) -> Tensor:
         assert inputs.per_case is not None
         dtype, found = rungs[0].dtype, torch.empty_like(summed)
         outputs = empty_outputs(len(inputs.indices), plan.marginal_columns, dtype, device)
         own, _, sure, *_ = outputs = outputs._replace(gradient=found)
-        request = Request(rungs[0], log, bounded=False, differentiable=False)
+        request = first._replace(precision=rungs[0])
         narrowed = inputs._replace(per_case=inputs.per_case.to(dtype))
         settled = executable.run(narrowed, outputs, request, room)
         summed.add_(found)
@@ -52,9 +58,8 @@ def pull_back(
     shared.index_copy_(0, places, summed.to(shared.device))
     per_case = parts[0] if len(parts) == 1 else torch.cat(parts)
     given = inputs.per_case if plan.marginal_columns else None
-    return held_finite(shared, inputs.shared, options.dtype), held_finite(
-        per_case, given, options.dtype
-    )
+    shared = held_finite(shared, inputs.shared, options.dtype)
+    return shared, held_finite(per_case, given, options.dtype)
 
 
 def held_finite(gradient: Tensor, given: Tensor | None, dtype: torch.dtype) -> Tensor:
