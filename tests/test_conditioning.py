@@ -1,6 +1,6 @@
 """Cutting variables out, choosing which, and slicing."""
 
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 import pytest
@@ -61,6 +61,18 @@ def test_conditioned_answers_match_enumeration(random_cuts, backend, model, rand
     assert_most_probable(
         engine.mpe(indices, log_likelihoods=soft), log_joint(model, indices, soft), 1e-9
     )
+
+
+def test_an_impossible_case_keeps_its_evidence_in_its_slice(random_cuts):
+    net = tb.BayesianNetwork()
+    net.add("a", 2, [0.3, 0.7])
+    for name in "bcd":
+        net.add(name, 2, np.eye(2), ["a"])
+    indices = torch.tensor(list(product([-1, 0, 1], repeat=4)))
+    logs, total = enumerate_posterior(net, indices)
+    posterior = tb.CliqueTreeBP(net, backend="einsum").marginals(indices)
+    assert_close(posterior.flat, logs.exp(), 1e-6)
+    assert_close(posterior.log_evidence, total, 1e-6)
 
 
 @pytest.mark.large

@@ -79,22 +79,31 @@ class PossibleStates:
     def _of(
         self, variables: Sequence[int], cases: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        states = self._constraints.states.take(np.array(variables, np.int64))
+        numbers = np.array(variables, np.int64)
+        states = self._constraints.states.take(numbers)
         firsts = states.starts[:-1]
         bits = np.unpackbits(self._words[states.values].view(np.uint8), 1, self.cases)
         possible = np.ascontiguousarray(bits[:, cases].T)
-        possible[:, firsts] |= np.maximum.reduceat(possible, firsts, 1) == 0
-        return possible, np.add.reduceat(possible, firsts, 1, np.int64), firsts
+        counts = np.add.reduceat(possible, firsts, 1, np.int64)
+        # The one try keeps to the evidence, since another state could make the case possible.
+        rows, columns = np.nonzero(counts == 0)
+        possible[rows, firsts[columns] + self._seen[numbers[columns], cases[rows]].clip(0)] = 1
+        return possible, counts.clip(1), firsts
+
+    @cached_property
+    def _seen(self) -> np.ndarray:
+        """`[variables + 1, cases in whole words]`: the observed states, or -1."""
+        # Spare bits repeat the last case. The last row takes the columns that have no variable.
+        seen = np.full((len(self._constraints.states) + 1, -(-self.cases // 64) * 64), -1, np.int32)
+        seen[self._observed, : self.cases] = self._indices.T
+        seen[:, self.cases :] = seen[:, self.cases - 1, None]
+        return seen
 
     @cached_property
     def _words(self) -> np.ndarray:
         """`[states, cases / 64]`"""
         states = self._constraints.states
-        # Spare bits repeat the last case. The last row takes the columns that have no variable.
-        seen = np.full((len(states) + 1, -(-self.cases // 64) * 64), -1, np.int32)
-        seen[self._observed, : self.cases] = self._indices.T
-        seen[:, self.cases :] = seen[:, self.cases - 1, None]
-        seen, own = seen[states.owners], states.values - states.starts[states.owners]
+        seen, own = self._seen[states.owners], states.values - states.starts[states.owners]
         words = np.packbits((seen < 0) | (seen == own[:, None]), 1).view(np.uint64)
         for word in words.T:
             self._constraints.narrow(word)
