@@ -1,5 +1,6 @@
 """The errors that torchbp raises, and the phrases that their messages share."""
 
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable
@@ -67,9 +68,22 @@ def listed(items: Collection[object], most: int = 12) -> str:
 
 def suggestion(name: object, known: Iterable[object]) -> str:
     """A sentence, led by a space, that offers the nearest known name; empty if none is near."""
+    typed = str(name).strip().casefold()
     by_folded = {str(candidate).casefold(): candidate for candidate in known}
-    nearest = get_close_matches(str(name).strip().casefold(), by_folded, n=1, cutoff=0.5)
+    # Two letters in common make a short name resemble many long ones, as "id" does "grind".
+    as_long = [text for text in by_folded if 2 / 3 <= len(text) / max(len(typed), 1) <= 3 / 2]
+    # One slip in three letters leaves two thirds.
+    nearest = get_close_matches(typed, as_long, n=1, cutoff=0.7 if len(typed) > 3 else 0.6)
+    nearest = nearest or [text for text in by_folded if _is_other_form(typed, text)]
     return f" Did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""
+
+
+def _is_other_form(first: str, second: str) -> bool:
+    """Whether one is the other reversed, or the start of one of the other's words."""
+    short, long = sorted([first, second], key=len)
+    if len(short) < 3:
+        return short == long[::-1]
+    return any(word.startswith(short) for word in [long, *re.split(r"[\W_]", long)])
 
 
 def quoted(value: object) -> str:
