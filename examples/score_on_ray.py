@@ -10,7 +10,11 @@ import torchbp as tb
 try:
     import ray.data
 except ImportError:
-    sys.exit('This needs Ray Data. Install the extra: pip install "torchbp[ray]"')
+    sys.exit(
+        'This needs Ray Data. In the clone of torchbp, install the extra: pip install ".[ray]"'
+    )
+if len(sys.argv) < 4:
+    sys.exit(__doc__)
 
 model, source, destination, *keep = sys.argv[1:]
 scorer = tb.BatchScorer(tb.load(model), keep=keep)

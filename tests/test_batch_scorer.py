@@ -150,7 +150,7 @@ def test_bad_input_is_named(model, options, batch, message):
 def test_the_example_names_the_extra_that_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setitem(sys.modules, "ray.data", None)
-    with pytest.raises(SystemExit, match=r"torchbp\[ray\]"):
+    with pytest.raises(SystemExit, match=r'install "\.\[ray\]"'):
         runpy.run_path(EXAMPLE)
 
 

@@ -25,6 +25,6 @@ ENGINE = tb.CliqueTreeBP(holmes(), backend="einsum")
 )
 def test_the_error_names_an_extra_that_has_the_library(library, use, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(ModuleNotFoundError, match=rf"torchbp\[{library}\]"):
+    with pytest.raises(ModuleNotFoundError, match=rf'install "\.\[{library}\]"'):
         use()
     assert PROJECT["optional-dependencies"][library][0].startswith(library)

@@ -150,4 +150,4 @@ def test_without_matplotlib_the_error_names_the_extra():
     )
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
-    assert "torchbp[plot]" in run.stderr
+    assert 'install ".[plot]"' in run.stderr

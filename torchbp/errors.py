@@ -52,10 +52,8 @@ def warn_unconverged(message: str) -> None:
 def require_extra(module: str, feature: str, extra: str | None = None) -> None:
     """Raise unless `module` is installed. Its extra has the same name, unless `extra` is given."""
     if find_spec(module) is None:
-        command = f'pip install "torchbp[{extra or module}]"'
-        raise ModuleNotFoundError(
-            f"{feature} needs {module}. Install the extra: {command}", name=module
-        )
+        advice = f'In the clone of torchbp, install the extra: pip install ".[{extra or module}]"'
+        raise ModuleNotFoundError(f"{feature} needs {module}. {advice}", name=module)
 
 
 def listed(items: Collection[object], most: int = 12) -> str:
