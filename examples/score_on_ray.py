@@ -10,9 +10,7 @@ import torchbp as tb
 try:
     import ray.data
 except ImportError:
-    sys.exit(
-        'This needs Ray Data. In the clone of torchbp, install the extra: pip install ".[ray]"'
-    )
+    sys.exit('This needs Ray Data. In the clone, install the extra: pip install ".[ray]"')
 if len(sys.argv) < 4:
     sys.exit(__doc__)
 

@@ -128,7 +128,8 @@ def test_a_device_is_needed_only_where_batches_are_scored():
 @pytest.mark.parametrize(
     ("model", "options", "batch", "message"),
     [
-        (tb.CliqueTreeBP(holmes()), {}, None, "takes a network, not a CliqueTreeBP"),
+        (tb.CliqueTreeBP(holmes()), {}, None, "needs a network, not a CliqueTreeBP"),
+        (holmes(), {"engine": "loopy", "device": "cpu"}, None, "engine= takes a class"),
         (holmes(), {"targets": ["rian"]}, None, 'Did you mean "rain"'),
         (holmes(), {"backend": "fast"}, None, "fast"),
         (holmes(), {"keep": "id", "ignore": "id"}, None, "both in keep= and in ignore="),

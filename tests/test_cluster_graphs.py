@@ -204,3 +204,18 @@ def test_an_edge_on_a_loop_has_no_sides():
 def test_an_empty_batch_calibrates_to_empty_beliefs(backend):
     assert tb.CliqueTreeBP(holmes(), backend=backend).calibrate([]).beliefs[0].shape[0] == 0
     assert np.shape(tb.LoopyBP(holmes(), backend=backend).marginals([]).converged) == (0,)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (tb.ClusterGraph.bethe, "bethe needs a network, not a CliqueTreeBP"),
+        (tb.ClusterGraph.clique_tree, "clique_tree needs a network"),
+        (lambda engine: tb.ClusterGraph.join(engine, 8), "join needs a network"),
+        (lambda engine: tb.ClusterGraph.join(engine.model, "8"), "cluster_size must be a number"),
+        (tb.ClusterGraph([], []).validate, "validate needs a network"),
+    ],
+)
+def test_a_wrong_argument_is_named(use, message):
+    with pytest.raises(tb.ModelError, match=message):
+        use(tb.CliqueTreeBP(holmes()))

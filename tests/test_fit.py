@@ -248,6 +248,7 @@ def test_an_impossible_case_is_named_unless_it_has_no_weight(impossible):
         (holmes(), {"weights": [1]}, r"needs \[2\]"),
         (holmes(), {"max_iter": 0}, "max_iter must be"),
         (holmes(), {"generator": 3}, "generator must be a torch.Generator.*not 3"),
+        (holmes(), {"engine": tb.LoopyBP(holmes())}, "takes a class.*not a LoopyBP object"),
         (holmes(), {"group": False}, 'group must be "local" or a process group'),
         (grid(2), {}, "BeliefLayer"),
         ([("rain", "hidden")], {}, 'states={"hidden": 2}'),

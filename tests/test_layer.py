@@ -82,7 +82,7 @@ def test_the_other_queries():
     )
     assert layer.mpe(CASES).indices.equal(tb.CliqueTreeBP(net).mpe(CASES).indices)
     assert_close(layer.table("holmes"), net.tables["holmes"], 1e-12)
-    with pytest.raises(tb.ModelError, match=r'no table of the model\. Did you mean "holmes"'):
+    with pytest.raises(tb.ModelError, match=r'no table "holms"\. Did you mean "holmes"'):
         layer.table("holms")
     with pytest.raises(tb.ModelError, match="engine= takes a class"):
         tb.nn.BeliefLayer(net, engine=tb.LoopyBP(net))

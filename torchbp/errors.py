@@ -7,6 +7,11 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 from itertools import islice
+from numbers import Integral, Real
+from typing import Any
+
+# The modules whose frames can lie between a user's call and a warning.
+_LIBRARIES = ("torchbp.", "torch.", "contextlib")
 
 
 class TorchBPError(Exception):
@@ -41,12 +46,31 @@ class ConvergenceWarning(UserWarning):
     """An iteration stopped at its limit before it had converged."""
 
 
-def warn_unconverged(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line of the user's own code that made the call."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torchbp.", "torch.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ConvergenceWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
+
+
+def require_option(name: str, value: object, valid: bool, rule: str) -> None:
+    if not valid:
+        raise ModelError(f"{name} must be {rule}, not {quoted(value)}.")
+
+
+def require_at_least(name: str, value: Any, least: int, whole: bool = False) -> None:
+    valid = isinstance(value, Integral if whole else Real) and value >= least
+    require_option(name, value, valid, f"a {'whole ' * whole}number, at least {least}")
+
+
+def require_engine_class(engine: object) -> None:
+    """For what makes its own engines, on its own copy of the model."""
+    if not callable(engine):
+        raise ModelError(
+            f"engine= takes a class, such as tb.LoopyBP, not a {type(engine).__name__} object. "
+            "Give the engine's options as further keywords."
+        )
 
 
 def require_extra(module: str, feature: str, extra: str | None = None) -> None:

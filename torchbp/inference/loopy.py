@@ -2,13 +2,21 @@
 
 from collections.abc import Iterable
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from torchbp.errors import EvidenceError, ModelError, TorchBPError, listed, warn_unconverged
+from torchbp.errors import (
+    ConvergenceWarning,
+    EvidenceError,
+    TorchBPError,
+    listed,
+    require_at_least,
+    require_option,
+    warn,
+)
 from torchbp.graphs.clusters import Clusters, bethe_graph, bounded_order, join_graph
 from torchbp.graphs.elimination import Scope
 from torchbp.graphs.ragged import Ragged
@@ -57,33 +65,16 @@ class LoopyBP(PassingEngine):
         `device`, `dtype`, `backend` and `memory_limit`.
         """
         super().__init__(model, **options)
-        _require(
-            isinstance(graph, ClusterGraph) or graph in (None, "bethe", "join"),
-            "graph",
-            graph,
-            '"bethe", "join" or a ClusterGraph',
-        )
+        known = isinstance(graph, ClusterGraph) or graph in (None, "bethe", "join")
+        require_option("graph", graph, known, '"bethe", "join" or a ClusterGraph')
         named = isinstance(schedule, str) or not isinstance(schedule, Iterable)
-        _require(
-            not named or schedule in ("parallel", "sequential"),
-            "schedule",
-            schedule,
-            '"parallel", "sequential" or a list of edges',
-        )
-        _require(
-            isinstance(damping, Real) and 0 <= float(damping) < 1,
-            "damping",
-            damping,
-            "at least 0 and under 1",
-        )
-        _require(isinstance(max_iter, Integral) and max_iter >= 0, "max_iter", max_iter, "a count")
-        _require(isinstance(tol, Real) and float(tol) >= 0, "tol", tol, "a number, at least 0")
-        _require(
-            isinstance(cluster_size, Real) and float(cluster_size) >= 1,
-            "cluster_size",
-            cluster_size,
-            "at least 1",
-        )
+        known = not named or schedule in ("parallel", "sequential")
+        require_option("schedule", schedule, known, '"parallel", "sequential" or a list of edges')
+        share = isinstance(damping, Real) and 0 <= float(damping) < 1
+        require_option("damping", damping, share, "at least 0 and under 1")
+        require_at_least("max_iter", max_iter, 0, whole=True)
+        require_at_least("tol", tol, 0)
+        require_at_least("cluster_size", cluster_size, 1)
         self._graph, self._cluster_size = graph, cluster_size
         self._sweep = schedule if isinstance(schedule, str) else list(schedule)
         self._damping, self._max_iter, self._tol = float(damping), int(max_iter), float(tol)
@@ -123,9 +114,10 @@ class LoopyBP(PassingEngine):
         elif not isinstance(self._sweep, str):
             schedule = edge_schedule(self._sweep, passer.graph)
             if self._tol and (unsent := 2 * len(passer.graph.edges) - len(set(schedule.messages))):
-                warn_unconverged(
+                warn(
                     f"The schedule never sends {unsent:,} of the graph's messages, so evidence may "
-                    "not reach every belief, even in a case that converges."
+                    "not reach every belief, even in a case that converges.",
+                    ConvergenceWarning,
                 )
         if loop_free and self._sweep == "sequential" and not self._damping and self._tol:
             # The first sweep is exact, so it needs no second to confirm it.
@@ -136,9 +128,10 @@ class LoopyBP(PassingEngine):
         assert answer.converged is not None
         failed = ~answer.converged & answer.possible()
         if settings.tolerance and (count := int(failed.count_nonzero())):
-            warn_unconverged(
+            warn(
                 f"{count:,} of {len(failed):,} cases did not converge in {settings.max_iter:,} "
-                "sweeps; .converged says which. More damping or a larger max_iter may help."
+                "sweeps; .converged says which. More damping or a larger max_iter may help.",
+                ConvergenceWarning,
             )
         return answer
 
@@ -168,21 +161,17 @@ class LoopyBP(PassingEngine):
     ) -> Explanation:
         passer = self._passer(snapshot)
         schedule, settings = self._schedule(passer)
-        question = Question(
-            targets, None, lambda wiring: (schedule, self._readout(targets, wiring))
-        )
-        return passer.explanation(
-            call, snapshot, self._options(self.dtype), question, settings, cases
-        )
+        readout, options = partial(self._readout, targets), self._options(self.dtype)
+        question = Question(targets, None, lambda wiring: (schedule, readout(wiring)))
+        return passer.explanation(call, snapshot, options, question, settings, cases)
 
     def _readout(self, targets: tuple[Scope, ...], wiring: Wiring) -> Readout:
         scopes = Ragged.of(targets)
         if (scopes.lengths == 1).all():
             return Readout(wiring.homes[scopes.values], scopes)
         (target,), clusters = targets, wiring.graph.scopes
-        held = np.bincount(
-            clusters.owners[np.isin(clusters.values, target)], minlength=len(clusters)
-        )
+        owners = clusters.owners[np.isin(clusters.values, target)]
+        held = np.bincount(owners, minlength=len(clusters))
         if not len(holders := np.flatnonzero(held == len(target))):
             raise EvidenceError(
                 f"No cluster holds {listed([self.model.variables[v] for v in target])} together, "
@@ -190,8 +179,3 @@ class LoopyBP(PassingEngine):
                 "an exact engine."
             )
         return Readout(holders[[clusters.lengths[holders].argmin()]], scopes)
-
-
-def _require(valid: bool, name: str, value: object, expected: str) -> None:
-    if not valid:
-        raise ModelError(f"{name} must be {expected}, not {value!r}.")

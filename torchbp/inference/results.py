@@ -10,14 +10,21 @@ from typing import Any
 
 import torch
 
-from torchbp.errors import IntractableError, listed, quoted, require_extra, suggestion
+from torchbp.errors import (
+    EvidenceError,
+    IntractableError,
+    listed,
+    quoted,
+    require_extra,
+    suggestion,
+)
 from torchbp.inference.notebook import posterior_html
 
 
 def frame_library(name: str | None) -> ModuleType:
     libraries = ("pandas", "polars", "pyarrow")
     if name not in (None, *libraries):
-        raise ValueError(f"The frame libraries are {listed(libraries)}, not {quoted(name)}.")
+        raise EvidenceError(f"The frame libraries are {listed(libraries)}, not {quoted(name)}.")
     if name is not None:
         require_extra(name, f'to_frame("{name}")')
     return import_module(name or next(filter(find_spec, libraries)))

@@ -1,7 +1,6 @@
 """Cases in a CSV file: a header of variable names, and then a row of labels for each case."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchbp.errors import warn
 from torchbp.io.case_table import CaseTable, name_matcher
 from torchbp.io.cases import Cases, Extras
 from torchbp.io.csv_blocks import Block, row_blocks, utf8_chunks
@@ -52,7 +52,7 @@ def read_csv(stream: BufferedIOBase, name: str, model: Model, extras: Extras) ->
                 blank.add(1, row)
         yield table.cases(rows, parser.place, _share_read(stream))
     if remarks := " ".join(_remarks(header, table, blank, bare)):
-        warnings.warn(f"{name}: {remarks}", stacklevel=1)
+        warn(f"{name}: {remarks}")
 
 
 @dataclass(slots=True)

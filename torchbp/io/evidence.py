@@ -8,10 +8,10 @@ import torch
 from torchbp.errors import EvidenceError, quoted
 from torchbp.io.cases import Cases, Extras
 from torchbp.io.evid import read_evid
-from torchbp.io.export import require_network
 from torchbp.io.files import FilePath, extension
 from torchbp.io.source import read_source
 from torchbp.models import Model
+from torchbp.models.model import require_network
 
 
 def load_evidence(path: FilePath, model: Model, *, ignore: Sequence[str] = ()) -> torch.Tensor:

@@ -5,16 +5,11 @@ from math import prod
 
 import numpy as np
 
-from torchbp.errors import FormatError, ModelError
+from torchbp.errors import FormatError
 from torchbp.io.source import MOST_CELLS
 from torchbp.models import BayesianNetwork, Model
 from torchbp.models.factor import Key, check_factor, describe_table
 from torchbp.models.rules import written_out
-
-
-def require_network(model: object, call: str) -> None:
-    if not isinstance(model, Model):
-        raise ModelError(f"In {call}, model must be a network, not a {type(model).__name__}.")
 
 
 def as_bayesian(model: Model, format_name: str) -> BayesianNetwork:

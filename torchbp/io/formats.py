@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from torchbp.errors import FormatError, listed
 from torchbp.io.bif import read_bif, write_bif
-from torchbp.io.export import require_network
 from torchbp.io.fg import read_fg
 from torchbp.io.files import FilePath, extension, writing
 from torchbp.io.net import read_net, write_net
@@ -17,6 +16,7 @@ from torchbp.io.xdsl import read_xdsl, write_xdsl
 from torchbp.io.xml_tree import Document
 from torchbp.io.xmlbif import read_xmlbif, write_xmlbif
 from torchbp.models import BayesianNetwork, MarkovNetwork, Model
+from torchbp.models.model import require_network
 
 Handler = TypeVar("Handler")
 

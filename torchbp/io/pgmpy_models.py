@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from torchbp.errors import ModelError, listed, require_extra
-from torchbp.io.export import full_table, require_network
+from torchbp.io.export import full_table
 from torchbp.models import BayesianNetwork, MarkovNetwork, Model, Node
 from torchbp.models.factor import as_table
+from torchbp.models.model import require_network
 
 
 def from_pgmpy(model: Any) -> BayesianNetwork | MarkovNetwork:

@@ -3,14 +3,20 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torchbp.errors import ModelError, quoted, warn_unconverged
+from torchbp.errors import (
+    ConvergenceWarning,
+    ModelError,
+    require_at_least,
+    require_engine_class,
+    require_option,
+    warn,
+)
 from torchbp.inference import CliqueTreeBP
 from torchbp.inference.engine import Engine
 from torchbp.learning.agreement import option_parts, problem_parts
@@ -87,6 +93,7 @@ def fit(
     """
     with together(group) as ranks:
         _check_options(max_iter, tol, start, restarts, generator)
+        require_engine_class(engine)
         whole = Chunk(data, weights, likelihoods, log_likelihoods)
         # As evidence, None is one case with nothing observed. As a shard it means no cases.
         empty = ranks.count > 1 and all(part is None for part in whole)
@@ -103,7 +110,7 @@ def fit(
         runs = _runs(problem, start, restarts, generator, progress)
     best = max(runs, key=lambda run: run.objectives[-1])
     if tol and not best.converged:
-        warn_unconverged(f"EM had not converged after {max_iter:,} updates. Allow it more.")
+        warn(f"EM had not converged after {max_iter:,} updates. Allow it more.", ConvergenceWarning)
     fitted = tables.to_model(best.logs, filter(tables.is_learned, tables.ties))
     return FitResult(cast(BayesianNetwork, fitted), *best[1:])
 
@@ -180,21 +187,10 @@ def _maximise(problem: _Problem, counts: Tensor) -> Tensor:
 def _check_options(
     max_iter: object, tol: object, start: object, restarts: object, generator: object
 ) -> None:
-    rules = {
-        "max_iter": (max_iter, isinstance(max_iter, Integral) and int(max_iter) > 0, "at least 1"),
-        "tol": (tol, isinstance(tol, Real) and float(tol) >= 0, "a number, at least 0"),
-        "start": (start, start in ("model", "random"), '"model" or "random"'),
-        "restarts": (
-            restarts,
-            restarts is None or (isinstance(restarts, Integral) and int(restarts) >= 0),
-            "a count",
-        ),
-        "generator": (
-            generator,
-            isinstance(generator, torch.Generator | None),
-            "a torch.Generator, such as torch.Generator().manual_seed(0)",
-        ),
-    }
-    for name, (value, valid, rule) in rules.items():
-        if not valid:
-            raise ModelError(f"{name} must be {rule}, not {quoted(value)}.")
+    require_at_least("max_iter", max_iter, 1, whole=True)
+    require_at_least("tol", tol, 0)
+    require_option("start", start, start in ("model", "random"), '"model" or "random"')
+    if restarts is not None:
+        require_at_least("restarts", restarts, 0, whole=True)
+    example = "a torch.Generator, such as torch.Generator().manual_seed(0)"
+    require_option("generator", generator, isinstance(generator, torch.Generator | None), example)

@@ -1,7 +1,6 @@
 """The E step: how often the data is expected to use each entry of each table."""
 
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbp.errors import EvidenceError, ImpossibleEvidenceError
+from torchbp.errors import EvidenceError, ImpossibleEvidenceError, warn
 from torchbp.inference.engine import Engine
 from torchbp.learning.data import Block, Source, blocks
 from torchbp.learning.ranks import Ranks
@@ -77,10 +76,9 @@ class Expectation:
         if not any(cases for cases, *_ in shards):
             raise EvidenceError("The data has no cases.")
         if len(shards) > 1 and len(set(shards)) == 1:
-            warnings.warn(
+            warn(
                 f"All {len(shards):,} ranks gave fit the same cases, so each case counts "
-                f'{len(shards):,} times. Give each rank its own shard, or pass group="local".',
-                stacklevel=7,  # The line that called fit.
+                f'{len(shards):,} times. Give each rank its own shard, or pass group="local".'
             )
 
     def _parts(self) -> Iterator[_Part]:

@@ -7,7 +7,6 @@ next one wherever it was itself, so the others raise its error and are not left 
 import logging
 import os
 import pickle
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Timer
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchbp.errors import ModelError, TorchBPError, listed, quoted
+from torchbp.errors import ModelError, TorchBPError, listed, quoted, warn
 
 Group: TypeAlias = "dist.ProcessGroup | Literal['local'] | None"
 Value = TypeVar("Value")
@@ -150,11 +149,10 @@ def _process_group(group: Any) -> "dist.ProcessGroup | None":
         if dist.is_available() and dist.is_initialized():
             return dist.group.WORLD
         if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-            warnings.warn(
+            warn(
                 "torchrun started this process, but it has joined no process group, so fit sees "
                 "only this rank's data. Call torch.distributed.init_process_group first, or pass "
-                'group="local".',
-                stacklevel=6,  # The line that called fit.
+                'group="local".'
             )
         return None
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torchbp.errors import ModelError, quoted, suggestion
 from torchbp.inference import TableVector
 from torchbp.models import Model
 from torchbp.models.factor import Key
+from torchbp.models.model import require_network, require_table
 
 Learn = bool | Key | Iterable[Key]
 
@@ -20,9 +20,7 @@ def chosen_keys(model: Model, keys: Learn, what: str) -> list[Key]:
         return list(model.factors) if keys else []
     chosen = [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
     for key in chosen:
-        if key not in model.factors:
-            hint = suggestion(key, model.factors)
-            raise ModelError(f"{what} names {quoted(key)}, which is no table of the model.{hint}")
+        require_table(model, key, place=f"In {what}: ")
     return chosen
 
 
@@ -30,8 +28,7 @@ class LearnedTables:
     """A private copy of a model, laid out as a vector. A tied table is learned if any key asks."""
 
     def __init__(self, model: Model, learn: Learn) -> None:
-        if not isinstance(model, Model):
-            raise ModelError(f"Learning needs a network, not a {type(model).__name__}.")
+        require_network(model, "Learning")
         self.model = model.with_tables({})
         keys = chosen_keys(model, learn, "learn=")
         self.vector = TableVector(self.model, keys)

@@ -8,13 +8,13 @@ from typing import Self
 
 import numpy as np
 
-from torchbp.errors import IntractableError, ModelError, listed, quoted
+from torchbp.errors import IntractableError, ModelError, listed, quoted, require_at_least
 from torchbp.graphs.clusters import Clusters, bethe_graph, bounded_order, good_order, join_graph
 from torchbp.graphs.elimination import CliqueTooLargeError, Scope
 from torchbp.graphs.ragged import Ragged
 from torchbp.graphs.undirected import find_loop, reach
 from torchbp.models.factor import Key
-from torchbp.models.model import Model, checked_scope, first_repeated
+from torchbp.models.model import Model, checked_scope, first_repeated, require_network
 
 Edge = tuple[int, int]
 
@@ -43,19 +43,22 @@ class ClusterGraph:
     @classmethod
     def bethe(cls, model: Model) -> Self:
         """A cluster for each table, in the order of `model.tables`, then one for each variable."""
+        require_network(model, "ClusterGraph.bethe")
         return cls.named(bethe_graph(Ragged.of(table_scopes(model)), len(model.variables)), model)
 
     @classmethod
     def join(cls, model: Model, cluster_size: float) -> Self:
         """No cluster has more than `cluster_size` entries, unless one table has."""
+        require_network(model, "ClusterGraph.join")
+        require_at_least("cluster_size", cluster_size, 1)
         tables, sizes = table_scopes(model), _sizes(model)
-        return cls.named(
-            join_graph(tables, sizes, bounded_order(tables, sizes), cluster_size), model
-        )
+        graph = join_graph(tables, sizes, bounded_order(tables, sizes), cluster_size)
+        return cls.named(graph, model)
 
     @classmethod
     def clique_tree(cls, model: Model, order: Iterable[str] | None = None) -> Self:
         """The tree of an elimination order, with each clique that lies within another merged."""
+        require_network(model, "ClusterGraph.clique_tree")
         positions = None if order is None else checked_order(order, model)
         return cls.named(numbered_clique_tree(model, positions), model)
 
@@ -91,6 +94,7 @@ class ClusterGraph:
 
     def validate(self, model: Model) -> None:
         """Raise a `ModelError` unless the clusters cover the model's variables and tables."""
+        require_network(model, "validate")
         self.numbered(model)
 
     def numbered(self, model: Model) -> Clusters:

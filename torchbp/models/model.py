@@ -1,7 +1,7 @@
 """What Bayesian and Markov networks share: named variables and keyed tables."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from copy import copy
 from functools import lru_cache
 from numbers import Integral
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from torchbp.errors import EvidenceError, ModelError, listed, quoted, suggestion
+from torchbp.errors import EvidenceError, ModelError, TorchBPError, listed, quoted, suggestion
 from torchbp.models.factor import Factor, Key, as_table, check_factor, describe_table
 from torchbp.models.notebook import model_html
 
@@ -80,9 +80,8 @@ class Model:
         return model
 
     def __repr__(self) -> str:
-        return (
-            f"<{type(self).__name__}: {len(self._states)} variables, {len(self._factors)} tables>"
-        )
+        kind = type(self).__name__
+        return f"<{kind}: {len(self._states)} variables, {len(self._factors)} tables>"
 
     def _repr_html_(self) -> str:
         return model_html(self)
@@ -114,12 +113,10 @@ class Tables(Mapping[Key, torch.Tensor]):
 
     def __setitem__(self, key: Key, table: Any) -> None:
         model = self._model
-        if key not in model._factors:
-            raise ModelError(f"The model has no table {quoted(key)}.{suggestion(key, self)}")
+        require_table(model, key)
         old = model._factors[key]
-        new = old._replace(
-            source=as_table(table, describe_table(key, old.scope)), row=None, recipe=None
-        )
+        source = as_table(table, describe_table(key, old.scope))
+        new = old._replace(source=source, row=None, recipe=None)
         check_factor(key, new, model._states)
         model._store(key, new)
 
@@ -131,6 +128,19 @@ class Tables(Mapping[Key, torch.Tensor]):
 
     def __repr__(self) -> str:
         return f"<tables of {listed(self)}>"
+
+
+def require_network(model: object, user: str) -> None:
+    if not isinstance(model, Model):
+        raise ModelError(f"{user} needs a network, not a {type(model).__name__}.")
+
+
+def require_table(
+    model: Model, key: Any, error: type[TorchBPError] = ModelError, place: str = ""
+) -> None:
+    if not isinstance(key, Hashable) or key not in model._factors:
+        hint = suggestion(key, model._factors)
+        raise error(f"{place}The model has no table {quoted(key)}.{hint}")
 
 
 def state_labels(name: str, states: int | Iterable[object]) -> tuple[str, ...]:
@@ -160,9 +170,8 @@ def _numbered(count: int) -> tuple[str, ...]:
 
 def checked_scope(names: Iterable[str], known: Mapping[str, object], owner: str) -> tuple[str, ...]:
     """`names` as a tuple of distinct, declared variables. A lone string is one name."""
-    if type(names) not in (tuple, list) and (
-        isinstance(names, Set) or not isinstance(names, Iterable)
-    ):
+    usual = type(names) in (tuple, list)
+    if not usual and (isinstance(names, Set) or not isinstance(names, Iterable)):
         raise ModelError(
             f"{owner} must be a list of names in the order of the axes, not {names!r}."
         )

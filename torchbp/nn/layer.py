@@ -8,13 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchbp.errors import ModelError
+from torchbp.errors import require_engine_class
 from torchbp.inference import Assignment, Calibration, CliqueTreeBP, LoopyBP, Posterior
 from torchbp.inference.engine import Engine
 from torchbp.inference.results import Columns
-from torchbp.learning.tables import Learn, LearnedTables, chosen_keys, row_log_softmax
+from torchbp.learning.tables import Learn, LearnedTables, row_log_softmax
 from torchbp.models import Model
 from torchbp.models.factor import Key
+from torchbp.models.model import require_table
 from torchbp.nn import operators, stored
 
 
@@ -39,8 +40,7 @@ class BeliefLayer(torch.nn.Module):
     ) -> None:
         """`learn` is True, False or the keys of the tables to learn. `options` go to `engine`."""
         super().__init__()
-        if not callable(engine):
-            raise ModelError(f"engine= takes a class, such as tb.LoopyBP, not {engine!r}.")
+        require_engine_class(engine)
         self._tables = tables = LearnedTables(model, learn)
         self._make_engine, self._options = engine, options
         self._engine = engine(tables.model, device=device, dtype=dtype, **options)
@@ -93,7 +93,7 @@ class BeliefLayer(torch.nn.Module):
     def table(self, key: Key) -> Tensor:
         """One table as it is now, with gradients, in the form that the model has it."""
         tables = self._tables
-        chosen_keys(tables.model, [key], "table()")
+        require_table(tables.model, key)
         logs = self._logs(self.logits)[tables.vector.span(key)].view(tables.shape(key))
         return (logs if tables.model.factors[key].log else logs.exp()).to(self._engine.dtype)
 

@@ -8,7 +8,7 @@ from uuid import UUID, uuid4
 import pyarrow as pa
 import torch
 
-from torchbp.errors import ModelError, quoted
+from torchbp.errors import ModelError, quoted, require_engine_class
 from torchbp.inference import CliqueTreeBP
 from torchbp.inference.cache import RecentCache
 from torchbp.inference.call import parse_variables
@@ -18,6 +18,7 @@ from torchbp.io.cases import Extras
 from torchbp.io.parquet_cases import _PANDAS_ROW_LABELS
 from torchbp.io.results import posterior_rows
 from torchbp.models import Model
+from torchbp.models.model import require_network
 from torchbp.scoring.batches import as_arrow
 
 # A batch is scored in parts of about this many cells, which bounds the copies of its result.
@@ -46,11 +47,8 @@ class BatchScorer:
         engine: Callable[..., Engine] = CliqueTreeBP,
         **options: Any,
     ) -> None:
-        if not isinstance(model, Model):
-            raise ModelError(
-                f"BatchScorer takes a network, not a {type(model).__name__}. It makes its own "
-                "engines, from engine= and their options."
-            )
+        require_network(model, "BatchScorer")
+        require_engine_class(engine)
         self._model = model.with_tables({})
         asked = parse_variables(model.variables if targets is None else targets, model, "targets=")
         self._targets = [model.variables[position] for position in asked]
