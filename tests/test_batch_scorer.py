@@ -102,7 +102,8 @@ def test_columns_can_be_kept_or_ignored_whatever_they_hold():
     found = tb.BatchScorer(holmes(), keep="image", **options)(batch)
     assert found["image"].chunk(0).to_numpy_ndarray().shape == (2, 3, 3)
     assert found["rain=yes"].to_pylist() == pytest.approx([0.2, 0.2])
-    assert tb.BatchScorer(holmes(), **options)({"notes": [1, 2, 3]}).num_rows == 3
+    found = tb.BatchScorer(holmes(), **options)({"Notes": [1, 2, 3], " RAIN": ["yes"] * 3})
+    assert found["rain=yes"].to_pylist() == pytest.approx([0.2] * 3)
 
 
 @pytest.mark.parametrize("nothing", [{}, pa.table({}), pd.DataFrame()])
@@ -139,6 +140,7 @@ def test_a_device_is_needed_only_where_batches_are_scored():
         (holmes(), {}, {"rain": ["no"], "watson": []}, "differ in length"),
         (holmes(), {}, {"id": [1]}, '"id" is not a variable'),
         (holmes(), {"keep": "id"}, {"rain": ["no"]}, 'There is no column "id"'),
+        (holmes(), {"ignore": "rian"}, {"rain": ["no"]}, 'no column "rian". Did you mean "rain"'),
         (holmes(), {"keep": "rain=no"}, {"rain=no": [1]}, 'two columns named "rain=no"'),
         (holmes(), {"keep": "id"}, {"id": [7, 8], "rain": ["no", "x"]}, 'Row 2.*id is 8: "x" is'),
     ],

@@ -1,5 +1,6 @@
 """What CSV and Parquet share: matching columns to variables, and text to states."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
@@ -13,6 +14,7 @@ from torchbp.models.columns import LabelColumns
 from torchbp.models.labels import fold, names_a_state, state_index
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "?", "*"}
+_PANDAS_ROW_LABELS = re.compile(r"__index_level_\d+__")
 
 
 def name_matcher(names: Iterable[str]) -> Callable[[str], str | None]:
@@ -30,24 +32,29 @@ def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def without_row_labels(header: Iterable[str], extras: Extras) -> list[str]:
+    """With no name for a column in which pandas has stored its index, unless it is asked for."""
+    return [
+        "" if _PANDAS_ROW_LABELS.fullmatch(name) and name not in extras.names else name
+        for name in header
+    ]
+
+
 class CaseTable:
     """The role of each column of a table. `place` leads the message of an error in `header`."""
 
-    def __init__(self, header: Sequence[str], model: Model, extras: Extras, place: str):
+    def __init__(self, header: Sequence[str], model: Model, extras: Extras, place: str) -> None:
         self._model = model
-        keep = extras.names
-        kept = _columns(header, keep, place)
-        self.variables = {
-            name: column
-            for name, column in _columns(header, model.variables, place).items()
-            if extras.are_evidence or column not in kept.values()
-        }
-        for name in keep:
-            if name not in kept:
+        self.extras = _columns(header, extras.names, place)
+        for name in extras.names:
+            if name not in self.extras:
                 hint = suggestion(name, header) or f" Its columns are {listed(header)}."
                 raise EvidenceError(f"{place}There is no column {quoted(name)}.{hint}")
-        self.kept = {name: kept[name] for name in keep}
-        self.unnamed = sorted({*range(len(header))} - {*self.variables.values(), *kept.values()})
+        self.kept = {name: self.extras[name] for name in extras.keep}
+        ignored = {self.extras[name] for name in extras.ignore}
+        variables = _columns(header, model.variables, place)
+        self.variables = {name: at for name, at in variables.items() if at not in ignored}
+        self.unnamed = sorted({*range(len(header))} - {*variables.values(), *self.extras.values()})
         for column in self.unnamed:
             if name := header[column].strip():
                 hint = suggestion(name, model.variables)

@@ -1,6 +1,6 @@
 """Cases as the readers of every format deliver them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,8 +16,17 @@ if TYPE_CHECKING:
 class Extras:
     """The columns that the caller names, which need not be variables."""
 
-    names: Sequence[str]
-    are_evidence: bool  # Whether one that is a variable is still read as evidence.
+    keep: Sequence[str] = ()  # Carried along. One that is a variable is still evidence.
+    ignore: Sequence[str] = ()  # Dropped, variables or not.
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.keep, *self.ignore]
+
+
+def column_names(columns: Iterable[str]) -> list[str]:
+    """A lone string is one name."""
+    return [columns] if isinstance(columns, str) else list(map(str, columns))
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,10 +31,9 @@ def read_csv(stream: BufferedIOBase, name: str, model: Model, extras: Extras) ->
     layout = find_layout(head, name, lambda cell: variable_of(cell) or kept_of(cell))
     header = layout.header
     table = CaseTable(header.cells, model, extras, f"{name}, line {header.first_line}: ")
-    kept = set(table.kept.values())
-    schema = pa.schema(
-        [(str(i), pa.string() if i in kept else _LABELS) for i in range(len(header.cells))]
-    )
+    as_text = set(table.extras.values())
+    kinds = [pa.string() if column in as_text else _LABELS for column in range(len(header.cells))]
+    schema = pa.schema([(str(column), kind) for column, kind in enumerate(kinds)])
 
     body = chain([b"".join(head.splitlines(keepends=True)[header.last_line :])], chunks)
     blocks = row_blocks(body, layout.delimiter, header.last_line + 1, name)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from torchbp.errors import EvidenceError, quoted
-from torchbp.io.cases import Cases, Extras
+from torchbp.io.cases import Cases, Extras, column_names
 from torchbp.io.evid import read_evid
 from torchbp.io.files import FilePath, extension
 from torchbp.io.source import read_source
@@ -22,7 +22,7 @@ def load_evidence(path: FilePath, model: Model, *, ignore: Sequence[str] = ()) -
     """
     require_network(model, "load_evidence(path, model)")
     width = len(model.variables)
-    ignored = Extras([ignore] if isinstance(ignore, str) else ignore, are_evidence=False)
+    ignored = Extras(ignore=column_names(ignore))
     indices = [cases.indices(0, cases.count, width) for cases in _read(path, model, ignored)]
     row_major = np.empty((sum(map(len, indices)), width), np.int64)
     return torch.from_numpy(np.concatenate(indices, out=row_major))
@@ -30,7 +30,7 @@ def load_evidence(path: FilePath, model: Model, *, ignore: Sequence[str] = ()) -
 
 def read_cases(path: FilePath, model: Model, keep: Sequence[str] = ()) -> Iterator[Cases]:
     """The cases of a file in one or more blocks, with the cells of the columns named in `keep`."""
-    return _read(path, model, Extras(keep, are_evidence=True))
+    return _read(path, model, Extras(keep))
 
 
 def _read(path: FilePath, model: Model, extras: Extras) -> Iterator[Cases]:

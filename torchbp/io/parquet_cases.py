@@ -1,6 +1,5 @@
 """Cases in a Parquet file: a column of labels for each variable."""
 
-import re
 import shutil
 from collections.abc import Iterator
 from functools import partial
@@ -11,13 +10,12 @@ from typing import IO
 import pyarrow as pa
 
 from torchbp.errors import FormatError
-from torchbp.io.case_table import CaseTable, is_text
+from torchbp.io.case_table import CaseTable, is_text, without_row_labels
 from torchbp.io.cases import Cases, Extras
 from torchbp.models import Model
 
 _BLOCK_CELLS = 2_000_000
 _BUFFER_BYTES = 1 << 16
-_PANDAS_ROW_LABELS = re.compile(r"__index_level_\d+__")
 
 
 def read_parquet(
@@ -39,10 +37,7 @@ def _read(file: IO[bytes], name: str, model: Model, extras: Extras) -> Iterator[
     try:
         index = ParquetFile(file)
         schema, total = index.schema_arrow, index.metadata.num_rows
-        header = [
-            "" if _PANDAS_ROW_LABELS.fullmatch(column) and column not in extras.names else column
-            for column in schema.names
-        ]
+        header = without_row_labels(schema.names, extras)
         table = CaseTable(header, model, extras, f"{name}: ")
         fields = [schema.field(i) for i in {*table.variables.values()} - {*table.kept.values()}]
         reader = ParquetFile(

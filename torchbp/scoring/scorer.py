@@ -13,9 +13,8 @@ from torchbp.inference import CliqueTreeBP
 from torchbp.inference.cache import RecentCache
 from torchbp.inference.call import parse_variables
 from torchbp.inference.engine import Engine
-from torchbp.io.case_table import CaseTable
-from torchbp.io.cases import Extras
-from torchbp.io.parquet_cases import _PANDAS_ROW_LABELS
+from torchbp.io.case_table import CaseTable, without_row_labels
+from torchbp.io.cases import Extras, column_names
 from torchbp.io.results import posterior_rows
 from torchbp.models import Model
 from torchbp.models.model import require_network
@@ -52,8 +51,8 @@ class BatchScorer:
         self._model = model.with_tables({})
         asked = parse_variables(model.variables if targets is None else targets, model, "targets=")
         self._targets = [model.variables[position] for position in asked]
-        self._keep, self._ignore = _names(keep), _names(ignore)
-        if both := [name for name in self._keep if name in self._ignore]:
+        self._extras = extras = Extras(column_names(keep), column_names(ignore))
+        if both := [name for name in extras.keep if name in extras.ignore]:
             raise ModelError(f"The column {quoted(both[0])} is both in keep= and in ignore=.")
         options = {"dtype": torch.get_default_dtype(), **options}
         self._make_engine, self._identity = partial(engine, self._model, **options), uuid4()
@@ -68,21 +67,16 @@ class BatchScorer:
 
     def __call__(self, batch: Any) -> pa.Table:
         """`batch` is an Arrow, pandas or Polars table, or a dict of columns."""
-        table = as_arrow(batch, self._ignore)
+        extras = self._extras
+        table = as_arrow(batch, extras.ignore)
         if not table.num_columns:  # An empty block may have lost its schema.
-            table = pa.table({name: pa.nulls(0) for name in self._keep})
-        header = ["" if self._is_dropped(name) else name for name in table.column_names]
-        layout = CaseTable(header, self._model, Extras(self._keep, are_evidence=True), "")
+            table = pa.table({name: pa.nulls(0) for name in extras.names})
+        layout = CaseTable(without_row_labels(table.column_names, extras), self._model, extras, "")
         results = sum(len(self._model.states[name]) for name in self._targets)
         step = max(1, _PART_CELLS // (1 + len(self._model.variables) + results))
         starts = range(0, max(table.num_rows, 1), step)
-        return pa.Table.from_batches(
-            [self._score(layout, table.slice(start, step), start) for start in starts]
-        )
-
-    def _is_dropped(self, name: str) -> bool:
-        is_index = _PANDAS_ROW_LABELS.fullmatch(name) is not None and name not in self._keep
-        return is_index or name in self._ignore
+        parts = [self._score(layout, table.slice(start, step), start) for start in starts]
+        return pa.Table.from_batches(parts)
 
     def _score(self, layout: CaseTable, part: pa.Table, rows_above: int) -> pa.RecordBatch:
         rows = pa.record_batch([cells.combine_chunks() for cells in part], part.column_names)
@@ -95,7 +89,3 @@ class BatchScorer:
         cases = layout.cases(rows, place, None)
         indices = torch.from_numpy(cases.indices(0, cases.count, len(self._model.variables)))
         return posterior_rows(cases.kept, self.engine.marginals(indices, variables=self._targets))
-
-
-def _names(columns: Iterable[str]) -> list[str]:
-    return [columns] if isinstance(columns, str) else list(map(str, columns))
