@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -50,11 +49,6 @@ def batches(
                 kept = {name: cells[start:stop] for name, cells in cases.kept.items()}
                 yield Batch(torch.from_numpy(indices), kept)
                 bar.update(stop - start)
-
-
-def by_case(values: torch.Tensor) -> np.ndarray:
-    """`[cases]` on the host. The result of a single case has no such axis, and gains one."""
-    return values.reshape(-1).numpy(force=True)
 
 
 def _progress_bar(arguments: Namespace) -> tqdm:

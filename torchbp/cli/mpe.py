@@ -3,16 +3,15 @@
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
 
 import torchbp as tb
 from torchbp.cli.arguments import ROW_FORMATS
-from torchbp.cli.batches import Batch, batches, by_case
+from torchbp.cli.batches import Batch, batches
 from torchbp.cli.options import chosen_engine, chosen_targets
 from torchbp.cli.output import chosen_format, opened_output, write_lines
 from torchbp.cli.tally import tallied
 from torchbp.cli.terminal import aligned
-from torchbp.io.results import label_columns, result_rows, write_results
+from torchbp.io.results import assignment_rows, write_results
 
 
 def run(arguments: Namespace) -> None:
@@ -36,18 +35,11 @@ def run(arguments: Namespace) -> None:
             return best
 
         if kind or arguments.cases is not None:
-            rows = (_rows(batch, solve(batch), states) for batch in cases)
+            rows = (assignment_rows(batch.kept, states, solve(batch)) for batch in cases)
             write_results(rows, stream, kind or "csv")
         else:
             (case,) = cases
             write_lines(_table(solve(case), case.evidence), stream)
-
-
-def _rows(batch: Batch, best: tb.Assignment, states: Mapping[str, tuple[str, ...]]) -> Any:
-    log_prob = by_case(best.log_prob)
-    indices = best.indices.reshape(len(log_prob), len(states)).numpy(force=True)
-    columns = [*label_columns(states.values(), indices), log_prob]
-    return result_rows(batch.kept, [*states, "log_prob"], columns, by_case(best.possible))
 
 
 def _table(best: tb.Assignment, observed: Mapping[str, str]) -> list[str]:

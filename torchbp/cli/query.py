@@ -9,12 +9,12 @@ import torch
 
 import torchbp as tb
 from torchbp.cli.arguments import ROW_FORMATS
-from torchbp.cli.batches import Batch, batches, by_case
+from torchbp.cli.batches import Batch, batches
 from torchbp.cli.options import chosen_engine, chosen_targets
 from torchbp.cli.output import chosen_format, opened_output, write_lines
 from torchbp.cli.tally import tallied
 from torchbp.cli.terminal import aligned
-from torchbp.io.results import posterior_rows, write_results
+from torchbp.io.results import by_case, posterior_rows, write_results
 from torchbp.io.uai_results import mar_lines, pr_lines
 
 _BAR_WIDTH = 20

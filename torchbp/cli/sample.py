@@ -14,14 +14,15 @@ from torchbp.cli.batches import BATCH_CELLS, Batch, batches
 from torchbp.cli.options import chosen_engine, chosen_targets
 from torchbp.cli.output import chosen_format, opened_output
 from torchbp.cli.tally import tallied
-from torchbp.io.results import label_columns, result_rows, write_results
+from torchbp.io.results import label_rows, write_results
 
 
 def run(arguments: Namespace) -> None:
     kind = chosen_format(arguments, ROW_FORMATS) or "csv"
     model = tb.load(arguments.model)
     engine, targets = chosen_engine(arguments, model), chosen_targets(arguments, model)
-    states, positions = [model.states[name] for name in targets], list(map(model.position, targets))
+    states = {name: model.states[name] for name in targets}
+    positions = list(map(model.position, targets))
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if arguments.seed is None else arguments.seed)
     # A batch holds a single case before its samples come in parts, so a case's rows stay together.
@@ -38,13 +39,11 @@ def run(arguments: Namespace) -> None:
             for start in range(0, count, part):
                 samples = engine.sample(min(part, count - start), batch.evidence, generator)
                 by_case = samples[None] if samples.ndim == 2 else samples.transpose(0, 1)
-                possible = (by_case[:, 0] >= 0).all(-1)
                 if not start:
-                    tally.count(possible)
+                    tally.count((by_case[:, 0] >= 0).all(-1))
                 case = np.arange(len(by_case)).repeat(len(samples))
                 indices = by_case[..., positions].flatten(0, 1).numpy(force=True)
                 kept = {name: cells.take(case) for name, cells in batch.kept.items()}
-                columns = label_columns(states, indices)
-                yield result_rows(kept, targets, columns, possible.numpy(force=True)[case])
+                yield label_rows(kept, states, indices)
 
         write_results((each for batch in cases for each in rows(batch)), stream, kind)

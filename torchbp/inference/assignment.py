@@ -36,9 +36,8 @@ class Assignment:
     def __getitem__(self, name: str) -> Any:
         """A variable's label, or a list of them with None for each impossible case."""
         if name not in self._states:
-            raise KeyError(
-                f"The assignment does not hold {quoted(name)}.{suggestion(name, self._states)}"
-            )
+            hint = suggestion(name, self._states)
+            raise KeyError(f"The assignment does not hold {quoted(name)}.{hint}")
         labels = [*self._states[name], None]
         indices = self.indices[..., self.variables.index(name)].tolist()
         return labels[indices] if isinstance(indices, int) else [labels[index] for index in indices]
@@ -51,18 +50,17 @@ class Assignment:
         import narwhals
         import pyarrow
 
+        from torchbp.models.categorical import label_columns
+
         log_prob = self.log_prob.reshape(-1).numpy(force=True)
-        indices = self.indices.reshape(len(log_prob), len(self.variables)).T.int().contiguous()
-        columns = [
-            pyarrow.DictionaryArray.from_arrays(column, list(labels), mask=column < 0)
-            for labels, column in zip(self._states.values(), indices.numpy(force=True), strict=True)
-        ]
+        indices = self.indices.reshape(len(log_prob), len(self.variables)).numpy(force=True)
+        columns = label_columns(self._states.values(), indices)
         table = pyarrow.table([*columns, log_prob], [*self.variables, "log_prob"])
         return narwhals.from_arrow(table, backend=frame_library(library)).to_native()
 
     def __repr__(self) -> str:
         if self.indices.ndim == 2:
-            return (
-                f"<Assignment of {listed(self.variables, most=6)}, for {len(self.indices):,} cases>"
-            )
-        return f"<Assignment {listed([f'{name}={self[name]}' for name in self.variables[:50]])}>"
+            names = listed(self.variables, most=6)
+            return f"<Assignment of {names}, for {len(self.indices):,} cases>"
+        labels = zip(self._states.items(), self.indices.tolist(), strict=True)
+        return f"<Assignment {listed([f'{name}={states[i]}' for (name, states), i in labels])}>"

@@ -1,6 +1,5 @@
 """Tables of results, written a batch at a time as CSV, TSV or Parquet."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,48 +10,58 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchbp.errors import FormatError, quoted
+from torchbp.models.categorical import label_columns
+from torchbp.models.factor import States
+from torchbp.models.model import first_repeated
 
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _FORMULA = r"^(\s*[-+=@]|[\t\r])"
 _NUMBER = r"^ *[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)? *$"
 
 
-def label_columns(states: Iterable[Sequence[str]], indices: np.ndarray) -> list[pa.Array]:
-    """From `[cases, variables]`, with a null for -1."""
-    return [
-        pa.DictionaryArray.from_arrays(column, list(labels), mask=column < 0)
-        for labels, column in zip(states, indices.T.astype(np.int32, order="C"), strict=True)
-    ]
+def posterior_rows(kept: Mapping[str, pa.Array], posterior: Any) -> pa.RecordBatch:
+    """The kept columns, a column for each state of a `Posterior`, and its log evidence."""
+    possible = by_case(posterior.possible)
+    flat = posterior.flat.reshape(len(possible), posterior.flat.shape[-1])
+    results = [*flat.T.contiguous().numpy(force=True), by_case(posterior.log_evidence)]
+    return _rows(kept, [*posterior.columns, "log_evidence"], _numbers(results, possible))
 
 
-def result_rows(
-    kept: Mapping[str, pa.Array],
-    names: Sequence[str],
-    results: Sequence[np.ndarray | pa.Array],
-    possible: np.ndarray,
+def assignment_rows(kept: Mapping[str, pa.Array], states: States, best: Any) -> pa.RecordBatch:
+    """The kept columns, the label of each variable of an `Assignment`, and its log weight."""
+    possible = by_case(best.possible)
+    indices = best.indices.reshape(len(possible), len(states)).numpy(force=True)
+    columns = label_columns(states.values(), indices) + _numbers([by_case(best.log_prob)], possible)
+    return _rows(kept, [*states, "log_prob"], columns)
+
+
+def label_rows(kept: Mapping[str, pa.Array], states: States, indices: np.ndarray) -> pa.RecordBatch:
+    """The kept columns, and the labels of `indices`, `[cases, variables]`."""
+    return _rows(kept, list(states), label_columns(states.values(), indices))
+
+
+def by_case(values: Any) -> np.ndarray:
+    """`[cases]` on the host. The result of a single case has no such axis, and gains one."""
+    return values.reshape(-1).numpy(force=True)
+
+
+def _rows(
+    kept: Mapping[str, pa.Array], names: Sequence[str], results: Sequence[pa.Array]
 ) -> pa.RecordBatch:
-    """The kept columns and then `results`, each `[cases]`. Numbers are null unless `possible`."""
-    names = [*kept, *names]
-    if len(set(names)) < len(names):
-        name = Counter(names).most_common(1)[0][0]
-        raise FormatError(f"The output would have two columns named {quoted(name)}.")
+    if (repeated := first_repeated((*kept, *names))) is not None:
+        raise FormatError(f"The output would have two columns named {quoted(repeated)}.")
+    return pa.record_batch([*kept.values(), *results], names=[*kept, *names])
+
+
+def _numbers(columns: Iterable[np.ndarray], possible: np.ndarray) -> list[pa.Array]:
+    """Each is `[cases]`, and null unless `possible`."""
     validity = None if possible.all() else pa.py_buffer(np.packbits(possible, bitorder="little"))
 
     def as_arrow(numbers: np.ndarray) -> pa.Array:
         buffers = [validity, pa.py_buffer(np.ascontiguousarray(numbers))]
         return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
 
-    columns = [as_arrow(x) if isinstance(x, np.ndarray) else x for x in results]
-    return pa.record_batch([*kept.values(), *columns], names=names)
-
-
-def posterior_rows(kept: Mapping[str, pa.Array], posterior: Any) -> pa.RecordBatch:
-    """The kept columns, a column for each state of a `Posterior`, and its log evidence."""
-    possible = posterior.possible.reshape(-1).numpy(force=True)
-    flat = posterior.flat.reshape(len(possible), posterior.flat.shape[-1])
-    columns = flat.T.contiguous().numpy(force=True)
-    results = [*columns, posterior.log_evidence.reshape(-1).numpy(force=True)]
-    return result_rows(kept, [*posterior.columns, "log_evidence"], results, possible)
+    return list(map(as_arrow, columns))
 
 
 def write_results(batches: Iterator[pa.RecordBatch], stream: Any, kind: str) -> None:
