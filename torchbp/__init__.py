@@ -68,24 +68,21 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `torchbp --help` does not wait for torch.
-_PACKAGE_OF = {
-    **dict.fromkeys(["BayesianNetwork", "ClusterGraph", "MarkovNetwork", "Node"], "models"),
-    **dict.fromkeys(["CliqueTreeBP", "LoopyBP", "PolytreeBP", "VariableElimination"], "inference"),
-    **dict.fromkeys(
-        ["Assignment", "Calibration", "Explanation", "Indices", "Posterior"], "inference"
-    ),
-    **dict.fromkeys(["Chunk", "FitResult", "fit"], "learning"),
-    **dict.fromkeys(["load", "load_evidence", "save"], "io"),
-    **dict.fromkeys(["from_pgmpy", "from_pyagrum", "to_pgmpy"], "io"),
-    "BatchScorer": "scoring",
+_NAMES_IN = {
+    "inference": "Assignment Calibration CliqueTreeBP Explanation Indices LoopyBP PolytreeBP "
+    "Posterior VariableElimination",
+    "io": "from_pgmpy from_pyagrum load load_evidence save to_pgmpy",
+    "learning": "Chunk FitResult fit",
+    "models": "BayesianNetwork ClusterGraph MarkovNetwork Node",
+    "scoring": "BatchScorer",
 }
+_PACKAGE_OF = {name: package for package, names in _NAMES_IN.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plot":  # It needs an extra, so `import *` leaves it out.
-        return import_module("torchbp.plot")
-    if name == "nn":  # In `import *` it would hide torch's.
-        return import_module("torchbp.nn")
+    # `import *` leaves these out: `plot` needs an extra, and `nn` would hide torch's.
+    if name in ("nn", "plot"):
+        return import_module(f"torchbp.{name}")
     if name not in _PACKAGE_OF:
         raise AttributeError(f"module 'torchbp' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"torchbp.{_PACKAGE_OF[name]}"), name)

@@ -51,16 +51,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     )
     program.add_argument("--version", action="version", version=f"torchbp {version('torchbp')}")
     commands = program.add_subparsers(title="commands", dest="command", required=True)
-    for add_command in (
-        _add_query,
-        _add_mpe,
-        _add_sample,
-        _add_fit,
-        _add_info,
-        _add_convert,
-        _add_plot,
-    ):
-        add_command(commands)
+    for add in _add_query, _add_mpe, _add_sample, _add_fit, _add_info, _add_convert, _add_plot:
+        add(commands)
     arguments = program.parse_args(argv)
     if conflict := _conflict(vars(arguments)):
         commands.choices[arguments.command].error(conflict)

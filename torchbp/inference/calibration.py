@@ -15,6 +15,7 @@ from torchbp.graphs.schedules import Schedule
 from torchbp.inference.engine import Answer
 from torchbp.models import Model
 from torchbp.models.cluster_graph import ClusterGraph, Edge
+from torchbp.models.orders import state_counts
 
 Key = TypeVar("Key")
 
@@ -79,10 +80,9 @@ class Calibration:
         """Exact once a clique tree is calibrated; otherwise the Bethe estimate."""
         self.converged, self.iterations = answer.converged, answer.iterations
         sepsets = numbered.sepsets
-        scopes = Ragged.joined(
-            [numbered.scopes, sepsets, sepsets.take(np.arange(2 * len(sepsets)) // 2)]
-        )
-        self._shapes = scopes.looked_up(np.array([len(s) for s in model.states.values()], np.int64))
+        of_messages = sepsets.take(np.arange(2 * len(sepsets)) // 2)
+        scopes = Ragged.joined([numbered.scopes, sepsets, of_messages])
+        self._shapes = scopes.looked_up(np.array(state_counts(model), np.int64))
         self._starts = np.concatenate([[0], self._shapes.products().astype(np.int64).cumsum()])
         self._first_message = len(numbered.scopes) + len(sepsets)
 
@@ -108,10 +108,7 @@ class Calibration:
     @cached_property
     def messages(self) -> Mapping[Edge, Tensor]:
         """By sender and receiver."""
-        numbers = {
-            edge: self._first_message + n for edge, n in self.numbered.message_numbers.items()
-        }
-        return Views(numbers, self._tensor)
+        return Views(self.numbered.message_numbers, self._message)
 
     @property
     def schedule(self) -> list[Edge]:
@@ -144,6 +141,9 @@ class Calibration:
     def _tensor(self, number: int) -> Tensor:
         return self._part(number).to(self._dtype)
 
+    def _message(self, number: int) -> Tensor:
+        return self._tensor(self._first_message + number)
+
     def _part(self, number: int) -> Tensor:
         entries = self._flat[..., self._starts[number] : self._starts[number + 1]]
         return entries.reshape((*entries.shape[:-1], *self._shapes[number]))
@@ -170,19 +170,17 @@ class PearlCalibration(Calibration):
     def message_to_parent(self) -> Mapping[tuple[str, str], Tensor]:
         """By child and parent, over the parent's states, scaled to a maximum of 1."""
         numbers = {(child, parent): n for (parent, child), n in self._arcs.items()}
-        return Views(numbers, lambda n: _peaking_at_one(self._tensor(self._first_message + n)))
+        return Views(numbers, lambda n: _peaking_at_one(self._message(n)))
 
     @property
     def message_to_child(self) -> Mapping[tuple[str, str], Tensor]:
         """By parent and child, over the parent's states."""
-        return Views(self._arcs, lambda n: self._tensor(self._first_message + n + 1))
+        return Views(self._arcs, lambda n: self._message(n + 1))
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        return {
-            name: index
-            for index, name in enumerate(self._model.variables[: len(self.numbered.homes)])
-        }
+        names = self._model.variables[: len(self.numbered.homes)]  # The model may have grown.
+        return {name: index for index, name in enumerate(names)}
 
     @cached_property
     def _arcs(self) -> dict[tuple[str, str], int]:

@@ -8,7 +8,7 @@ from torchbp.inference.exact import ExactEngine
 from torchbp.inference.model_tables import Structure
 from torchbp.inference.passing import PassingEngine
 from torchbp.models import Model
-from torchbp.models.cluster_graph import checked_order, numbered_clique_tree
+from torchbp.models.orders import checked_order, numbered_clique_tree
 
 
 class CliqueTreeBP(ExactEngine, PassingEngine):

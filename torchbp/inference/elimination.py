@@ -5,8 +5,9 @@ from typing import Any
 
 from torchbp.inference.exact import ExactEngine
 from torchbp.models import Model
-from torchbp.models.cluster_graph import ClusterGraph, searched_order
+from torchbp.models.cluster_graph import ClusterGraph
 from torchbp.models.model import checked_scope
+from torchbp.models.orders import searched_order
 
 
 class VariableElimination(ExactEngine):
@@ -37,6 +38,5 @@ class VariableElimination(ExactEngine):
     def _order(self) -> Sequence[int] | None:
         if self._first is None:
             return None
-        return [
-            self.model.position(v) for v in dict.fromkeys([*self._first, *self.model.variables])
-        ]
+        names = dict.fromkeys([*self._first, *self.model.variables])
+        return list(map(self.model.position, names))

@@ -12,7 +12,7 @@ from torchbp.inference.exact import ExactEngine
 from torchbp.inference.model_tables import Structure
 from torchbp.inference.passing import PassingEngine
 from torchbp.models import BayesianNetwork, Model
-from torchbp.models.cluster_graph import numbered_clique_tree
+from torchbp.models.orders import numbered_clique_tree
 
 
 class PolytreeBP(ExactEngine, PassingEngine):
@@ -40,15 +40,11 @@ class PolytreeBP(ExactEngine, PassingEngine):
     def _refuse_loops(self) -> None:
         edges: list[tuple[Any, str]]
         if isinstance(self.model, BayesianNetwork):
-            edges = [
-                (parent, child)
-                for child, parents in self.model.parents.items()
-                for parent in parents
-            ]
+            parents = self.model.parents
+            edges = [(parent, child) for child in parents for parent in parents[child]]
         else:
-            scopes = dict.fromkeys(
-                tuple(sorted(factor.scope)) for factor in self.model.factors.values()
-            )
+            factors = self.model.factors.values()
+            scopes = dict.fromkeys(tuple(sorted(factor.scope)) for factor in factors)
             edges = [(scope, name) for scope in scopes for name in scope]
         if loop := [node for node in find_loop(edges)[1:] if isinstance(node, str)]:
             raise ModelError(

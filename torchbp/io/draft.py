@@ -82,9 +82,8 @@ class Draft:
     def _fault(self, message: str) -> tuple[int, str]:
         """The offset and cause of what the model refuses: a table, or else a cycle."""
         for name, node in self._nodes.items():
-            factor = Factor(
-                (*node.parents, name), as_table(node.table, name), conditional=True, rule=node.rule
-            )
+            scope, table = (*node.parents, name), as_table(node.table, name)
+            factor = Factor(scope, table, conditional=True, rule=node.rule)
             try:
                 check_factor(name, factor, self.states)
             except ModelError as error:

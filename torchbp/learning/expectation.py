@@ -132,9 +132,8 @@ class Expectation:
             _refuse_impossible(block, values)
         if not by_case.requires_grad:
             return torch.zeros_like(logs), log_likelihood
-        (counts,) = torch.autograd.grad(
-            by_case, logs, block.weights.to(by_case), materialize_grads=True
-        )
+        weights = block.weights.to(by_case)
+        (counts,) = torch.autograd.grad(by_case, logs, weights, materialize_grads=True)
         # An approximate engine, or rounding, can leave a count just under zero.
         return counts.clamp_min(0), log_likelihood
 

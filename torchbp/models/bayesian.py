@@ -12,7 +12,7 @@ from torchbp.errors import EvidenceError, ModelError
 from torchbp.graphs.directed import find_cycle
 from torchbp.models.factor import Factor, States, as_table, check_factor, describe_table
 from torchbp.models.labels import UNOBSERVED, state_index
-from torchbp.models.model import Model, checked_scope, state_labels
+from torchbp.models.model import Labels, Model, checked_scope, state_labels
 from torchbp.models.rules import Operation, Rule
 from torchbp.models.structured import (
     gate_factor,
@@ -20,8 +20,6 @@ from torchbp.models.structured import (
     noisy_or_parameters,
     require_binary,
 )
-
-Labels = int | Iterable[object]
 
 
 class Node(NamedTuple):
@@ -82,9 +80,8 @@ class BayesianNetwork(Model):
         known = self._states_with(name, states)
         scope = _family(name, parents, known)
         require_binary(scope, known, f"The noisy-OR {name}")
-        self._append_noisy(
-            scope, partial(noisy_or_parameters, name, len(scope) - 1, probabilities, leak), known
-        )
+        recipe = partial(noisy_or_parameters, name, len(scope) - 1, probabilities, leak)
+        self._append_noisy(scope, recipe, known)
 
     def add_noisy_max(
         self, name: str, parents: Sequence[str], effects: Any, leak: Any = None, *, states: Labels
@@ -155,9 +152,8 @@ class BayesianNetwork(Model):
         self, operation: Operation, name: str, parents: Sequence[str], states: Labels
     ) -> None:
         known = self._states_with(name, states)
-        factor = gate_factor(
-            Rule(operation), _family(name, parents, known), known, f"The gate {name}"
-        )
+        scope = _family(name, parents, known)
+        factor = gate_factor(Rule(operation), scope, known, f"The gate {name}")
         self._append(factor._replace(conditional=True), known)
 
     def _append_noisy(

@@ -1,20 +1,19 @@
 """Cluster graphs over a model's named variables, and what makes them valid."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from types import MappingProxyType
 from typing import Self
 
 import numpy as np
 
-from torchbp.errors import IntractableError, ModelError, listed, quoted, require_at_least
-from torchbp.graphs.clusters import Clusters, bethe_graph, bounded_order, good_order, join_graph
-from torchbp.graphs.elimination import CliqueTooLargeError, Scope
+from torchbp.errors import ModelError, listed, quoted, require_at_least
+from torchbp.graphs.clusters import Clusters, bethe_graph, bounded_order, join_graph
 from torchbp.graphs.ragged import Ragged
 from torchbp.graphs.undirected import find_loop, reach
 from torchbp.models.factor import Key
 from torchbp.models.model import Model, checked_scope, first_repeated, require_network
+from torchbp.models.orders import checked_order, numbered_clique_tree, state_counts, table_scopes
 
 Edge = tuple[int, int]
 
@@ -51,7 +50,7 @@ class ClusterGraph:
         """No cluster has more than `cluster_size` entries, unless one table has."""
         require_network(model, "ClusterGraph.join")
         require_at_least("cluster_size", cluster_size, 1)
-        tables, sizes = table_scopes(model), _sizes(model)
+        tables, sizes = table_scopes(model), state_counts(model)
         graph = join_graph(tables, sizes, bounded_order(tables, sizes), cluster_size)
         return cls.named(graph, model)
 
@@ -103,9 +102,8 @@ class ClusterGraph:
             for name in checked_scope(cluster, holders, f"The variables of cluster {index}"):
                 holders[name].add(index)
         if unknown := [quoted(key) for key in self.assignment if key not in model.factors]:
-            raise ModelError(
-                f"The assignment names {listed(unknown)}: the model has no such table."
-            )
+            names = listed(unknown)
+            raise ModelError(f"The assignment names {names}: the model has no such table.")
         homes = [self._home(key, model, holders) for key in model.factors]
         if missing := [name for name, clusters in holders.items() if not clusters]:
             raise ModelError(f"No cluster holds {listed(missing)}.")
@@ -142,9 +140,8 @@ class ClusterGraph:
         shared = tuple([name for name in self.clusters[i] if name in self.clusters[j]])
         self._sepsets[i, j] = shared if sepset is None else _names(sepset, f"The sepset {(i, j)}")
         if stray := [name for name in self._sepsets[i, j] if name not in shared]:
-            raise ModelError(
-                f"The sepset {(i, j)} holds {listed(stray)}, which an end of it lacks."
-            )
+            names = listed(stray)
+            raise ModelError(f"The sepset {(i, j)} holds {names}, which an end of it lacks.")
 
     def _check_running_intersection(self) -> None:
         clusters_of: dict[str, list[int]] = {}
@@ -173,36 +170,6 @@ class ClusterGraph:
 
 def is_edge(edge: object) -> bool:
     return isinstance(edge, tuple | list) and [isinstance(i, Integral) for i in edge] == [True] * 2
-
-
-def table_scopes(model: Model) -> list[Scope]:
-    return [tuple(map(model.position, factor.scope)) for factor in model.factors.values()]
-
-
-def checked_order(order: Iterable[str], model: Model) -> list[int]:
-    names = checked_scope(order, model.states, "The variables of the order")
-    if missing := sorted(set(model.variables) - set(names), key=model.position):
-        raise ModelError(f"The elimination order leaves out {listed(missing)}.")
-    return [model.position(name) for name in names]
-
-
-def searched_order(model: Model) -> Sequence[int]:
-    try:
-        return good_order(table_scopes(model), _sizes(model))
-    except CliqueTooLargeError as error:
-        names = listed([model.variables[variable] for variable in error.clique], most=64)
-        raise IntractableError(
-            f"The best order found makes a clique of {8 * error.entries:,} bytes, over {names}."
-        ) from None
-
-
-def numbered_clique_tree(model: Model, order: Sequence[int] | None) -> Clusters:
-    order = searched_order(model) if order is None else order
-    return join_graph(table_scopes(model), _sizes(model), order, math.inf)
-
-
-def _sizes(model: Model) -> list[int]:
-    return [len(labels) for labels in model.states.values()]
 
 
 def _names(scope: Iterable[str], what: str) -> tuple[str, ...]:

@@ -158,13 +158,9 @@ def _check_rows(key: Key, factor: Factor, states: States) -> None:
         return
     index = tuple(np.argwhere(~valid)[0])
     parents = describe_place(factor, index, states)
-    advice = (
-        "A row of weights needs a positive, finite sum."
-        if factor.normalize
-        else f"It must sum to 1 over the states of {key}, which are the last axis"
-        + ("." if factor.rule else "; normalize=True takes rows as weights.")
-    )
-    place = f" for ({parents})" if parents else ""
-    raise ModelError(
-        f"{describe_table(key, factor.scope)} sums to {sums[index]:g}{place}. {advice}"
-    )
+    advice = "A row of weights needs a positive, finite sum."
+    if not factor.normalize:
+        advice = f"It must sum to 1 over the states of {key}, which are the last axis"
+        advice += "." if factor.rule else "; normalize=True takes rows as weights."
+    table, place = describe_table(key, factor.scope), f" for ({parents})" if parents else ""
+    raise ModelError(f"{table} sums to {sums[index]:g}{place}. {advice}")

@@ -7,7 +7,7 @@ import torch
 
 from torchbp.errors import ModelError
 from torchbp.models.factor import Factor, as_table, check_factor, first_bad_entry
-from torchbp.models.model import Model, checked_scope, state_labels
+from torchbp.models.model import Labels, Model, checked_scope, state_labels
 from torchbp.models.rules import Operation, Rule
 from torchbp.models.structured import gate_factor
 
@@ -15,7 +15,7 @@ from torchbp.models.structured import gate_factor
 class MarkovNetwork(Model):
     """A product of non-negative factors, which need not sum to 1."""
 
-    def __init__(self, variables: Mapping[str, int | Iterable[object]]) -> None:
+    def __init__(self, variables: Mapping[str, Labels]) -> None:
         """`variables` gives each name its labels, or a count k for the labels "0" to "k-1"."""
         super().__init__()
         if not isinstance(variables, Mapping):

@@ -14,6 +14,8 @@ from torchbp.errors import EvidenceError, ModelError, TorchBPError, listed, quot
 from torchbp.models.factor import Factor, Key, as_table, check_factor, describe_table
 from torchbp.models.notebook import model_html
 
+Labels = int | Iterable[object]  # A count k stands for "0" to "k-1".
+
 # Every state has a label, so a mistyped count would otherwise fill memory with strings.
 MOST_STATES = 1_000_000
 
@@ -143,7 +145,7 @@ def require_table(
         raise error(f"{place}The model has no table {quoted(key)}.{hint}")
 
 
-def state_labels(name: str, states: int | Iterable[object]) -> tuple[str, ...]:
+def state_labels(name: str, states: Labels) -> tuple[str, ...]:
     """The labels of a new variable, from a list of them or from their count."""
     if not isinstance(name, str) or not name:
         raise ModelError(f"A variable's name must be a string that is not empty, not {name!r}.")

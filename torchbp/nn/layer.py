@@ -155,10 +155,8 @@ class BeliefLayer(torch.nn.Module):
         if method == "marginals":
             shape, count = [sum(sizes)], 4 if isinstance(self._engine, LoopyBP) else 2
         description = operators.describe(method, options, slots)
-        inputs = [self.logits, *tensors]
-        results = operators.query(
-            self._handle, description, inputs, cases, shape, count, self._engine.dtype
-        )
+        inputs, dtype = [self.logits, *tensors], self._engine.dtype
+        results = operators.query(self._handle, description, inputs, cases, shape, count, dtype)
         return results[0] if count == 1 else Posterior(Columns(names, self._states), *results)
 
     def _axes_of_one_case(self, keyword: str, key: Key | None) -> int:
