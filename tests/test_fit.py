@@ -305,3 +305,15 @@ def test_noisy_nodes_made_from_one_tensor_stay_tied():
     fitted = tb.fit(net, cases, max_iter=1, tol=0).model
     for name in "yz":
         assert_close(fitted.tables[name][1], [0.25, 0.75], 1e-9)
+
+
+def test_the_default_device_of_torch_is_left_alone():
+    net, options = holmes(), {"prior": 1, "max_iter": 2, "tol": 0, "backend": "einsum"}
+    cases = draw(net, 20, 0.2)
+    expected = tb.fit(net, cases, **options).model
+    with torch.device("meta"):
+        found = tb.fit(net, cases, **options).model
+        layer = tb.nn.BeliefLayer(net, learn=["rain"], backend="einsum")
+        marginal = layer()["rain"]
+    assert_same_tables(found, expected)
+    assert_close(marginal, [0.8, 0.2], 1e-6)

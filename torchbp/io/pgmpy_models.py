@@ -75,7 +75,8 @@ def _aligned_values(factor: Any, states: Mapping[Any, Sequence[Any]]) -> torch.T
     for axis, name in enumerate(factor.variables):
         own, wanted = list(factor.state_names[name]), list(states[name])
         if own != wanted and set(own) == set(wanted):
-            table = table.index_select(axis, torch.tensor([own.index(state) for state in wanted]))
+            order = torch.tensor([own.index(state) for state in wanted], device="cpu")
+            table = table.index_select(axis, order)
         elif own != wanted and not _is_numbered(own):
             cause = f"{listed(wanted)} in one table, but {listed(own)} in another"
             raise ModelError(f"The states of {name} are {cause}.")

@@ -110,12 +110,13 @@ def _blocks_of(chunk: Chunk, model: Model, first: int) -> Iterator[Block]:
         indices = call.in_model_order(call.checked_indices(start, stop))
         # A copy, since a stream may fill the same tensor again.
         indices = indices.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-        yield Block(torch.arange(first + start, first + stop), indices, weights[start:stop], soft)
+        numbers = torch.arange(first + start, first + stop, device="cpu")
+        yield Block(numbers, indices, weights[start:stop], soft)
 
 
 def _checked_weights(given: Any, cases: int) -> Tensor:
     if given is None:
-        return torch.ones(cases, dtype=torch.float64)
+        return torch.ones(cases, dtype=torch.float64, device="cpu")
     # A series goes with its frame by position, whatever its index.
     given = np.asarray(given) if hasattr(given, "to_numpy") else given
     weights = as_table(given, "weights", EvidenceError).detach().to("cpu", torch.float64, copy=True)

@@ -53,7 +53,9 @@ class Expectation:
                 log_likelihood = weighted_sum(counted, logs)
                 if log_likelihood == -math.inf:
                     cells = self._cells(block.indices)
-                    _refuse_impossible(block, sum([logs[cell] for cell in cells], torch.zeros(1)))
+                    _refuse_impossible(
+                        block, sum([logs[cell] for cell in cells], logs.new_zeros(1))
+                    )
             counts += counted
             total += log_likelihood
             weight += float(block.weights.sum())

@@ -32,7 +32,7 @@ class LearnedTables:
         self.model = model.with_tables({})
         keys = chosen_keys(model, learn, "learn=")
         self.vector = TableVector(self.model, keys)
-        self.learned = torch.zeros(len(self.vector.logs), dtype=torch.bool)
+        self.learned = torch.zeros_like(self.vector.logs, dtype=torch.bool)
         """`[entries]`"""
         for key in keys:
             self.learned.numpy()[self.vector.span(key)] = True
