@@ -163,8 +163,18 @@ def test_states_are_found_in_all_the_shards(on_ranks, convert):
 
 @pytest.mark.parametrize(
     "nothing",
-    [None, [], list, pd.DataFrame(), pd.DataFrame(columns=["a", "b"]), {"a": []}, pa.table({})],
-    ids=["None", "list", "stream", "frame", "header", "dict", "table"],
+    [
+        None,
+        [],
+        list,
+        pd.DataFrame(),
+        pd.DataFrame(columns=["a", "b"]),
+        pa.table({}),
+        {},
+        {"a": []},
+        {"id": []},
+    ],
+    ids=["None", "list", "stream", "frame", "header", "table", "dict", "column", "other column"],
 )
 def test_every_way_to_say_that_a_shard_is_empty(on_ranks, nothing):
     levels = pd.Categorical(["low", "high", None], ["low", "mid", "high"])
@@ -217,6 +227,27 @@ def test_a_stream_that_breaks_in_a_later_update_stops_both(on_ranks):
     first, second = on_ranks(fit(holmes(), GOOD), fit(holmes(), FailsOnItsThirdReading()))
     assert repr(first) == "TorchBPError('On rank 1: OSError: The disk is gone.')"
     assert repr(second) == "OSError('The disk is gone.')"
+
+
+def unpickled_only_by(process):
+    if process != os.getpid():
+        raise ImportError("No such class here.")
+    return "local"
+
+
+class LocalLabel:
+    def __reduce__(self):
+        return unpickled_only_by, (os.getpid(),)
+
+
+def fitted_to_a_local_label():
+    return fitted([("a", "b")], {"a": [LocalLabel()], "b": [0]})
+
+
+def test_a_label_that_one_rank_cannot_unpickle_stops_both(on_ranks):
+    first, second = on_ranks(fitted_to_a_local_label, fit([("a", "b")], []))
+    assert repr(first) == "TorchBPError('On rank 1: ImportError: No such class here.')"
+    assert repr(second) == "ImportError('No such class here.')"
 
 
 def test_no_cases_on_any_rank_is_an_error(on_ranks):

@@ -43,6 +43,13 @@ class Block(NamedTuple):
         return Block(self.numbers[chosen], self.indices[chosen], self.weights[chosen], {})
 
 
+def as_shard(whole: Chunk) -> Chunk:
+    """As evidence, None or `{}` is one case with nothing observed. As a shard it is no cases."""
+    data, _, *soft = whole
+    blank = data is None or (isinstance(data, Mapping) and not data)
+    return whole._replace(evidence=[]) if blank and all(part is None for part in soft) else whole
+
+
 def source_of(whole: Chunk) -> Source:
     """`whole.evidence` is evidence, an iterable of chunks, or a function that returns one."""
     data = whole.evidence

@@ -10,7 +10,7 @@ from torchbp.learning.data import Chunk, Source
 from torchbp.learning.ranks import Ranks
 from torchbp.learning.states import columns_by_name, states_in
 from torchbp.models import BayesianNetwork, Node
-from torchbp.models.columns import is_frame
+from torchbp.models.columns import _named_columns, is_column, is_frame
 from torchbp.models.model import Labels, state_labels
 
 DeclaredStates = Mapping[str, Labels]
@@ -34,19 +34,22 @@ def network_of(
     for name in parents:
         shape = [len(states[variable]) for variable in (*parents[name], name)]
         nodes.append(Node(name, states[name], np.full(shape, 1 / shape[-1]), parents[name]))
-
-    def narrowed(chunk: Chunk) -> Chunk:
-        if not is_frame(chunk.evidence) and not isinstance(chunk.evidence, Mapping | list | tuple):
-            return chunk
-        columns = columns_by_name(chunk.evidence)
-        wanted = {name: columns[name] for name in parents if name in columns}
-        if not wanted and not isinstance(chunk.evidence, Mapping):
-            # An empty dict would be one case, however many rows there are.
-            return chunk._replace(evidence=[{}] * len(chunk.evidence))
-        return chunk._replace(evidence=wanted)
-
-    narrow_source = source._replace(chunks=lambda: map(narrowed, chunks()))
+    narrow_source = source._replace(chunks=lambda: (_narrowed(c, parents) for c in chunks()))
     return BayesianNetwork.from_nodes(nodes), narrow_source
+
+
+def _narrowed(chunk: Chunk, names: Iterable[str]) -> Chunk:
+    """Without the columns that are not among `names`."""
+    evidence = chunk.evidence
+    if not is_frame(evidence) and not isinstance(evidence, Mapping | list | tuple):
+        return chunk
+    columns = columns_by_name(evidence)
+    wanted = {name: columns[name] for name in names if name in columns}
+    one_case = isinstance(evidence, Mapping) and not any(map(is_column, columns.values()))
+    if wanted or one_case:
+        return chunk._replace(evidence=wanted)
+    # An empty dict would be one case, however many rows there are.
+    return chunk._replace(evidence=[{}] * _named_columns(evidence)[0])
 
 
 def _parents(edges: Any) -> dict[str, list[str]]:

@@ -20,7 +20,7 @@ from torchbp.errors import (
 from torchbp.inference import CliqueTreeBP
 from torchbp.inference.engine import Engine
 from torchbp.learning.agreement import option_parts, problem_parts
-from torchbp.learning.data import Chunk, Source, source_of
+from torchbp.learning.data import Chunk, Source, as_shard, source_of
 from torchbp.learning.edges import DeclaredStates, network_of
 from torchbp.learning.expectation import Expectation, weighted_sum
 from torchbp.learning.ranks import Group, Ranks, together
@@ -95,9 +95,8 @@ def fit(
         _check_options(max_iter, tol, start, restarts, generator)
         require_engine_class(engine)
         whole = Chunk(data, weights, likelihoods, log_likelihoods)
-        # As evidence, None is one case with nothing observed. As a shard it means no cases.
-        empty = ranks.count > 1 and all(part is None for part in whole)
-        model, source = _network(model, source_of(Chunk([]) if empty else whole), states, ranks)
+        source = source_of(as_shard(whole) if ranks.count > 1 else whole)
+        model, source = _network(model, source, states, ranks)
         tables, original, pseudo_counts = with_prior(model, learn, prior)
         options = {"dtype": torch.float64, **options}
         solver = engine(tables.model, **options)

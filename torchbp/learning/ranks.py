@@ -51,10 +51,11 @@ class Ranks:
         """Every rank's value, in their order."""
         if self.count == 1:
             return [value]
-        # A value that cannot be pickled must fail before the others are committed to receive it.
-        pickled = pickle.dumps(value)
+        # Pickling and unpickling can fail on one rank alone, so they stay outside the exchange.
+        own = pickle.dumps(value)
         with self._exchange():
-            return list(map(pickle.loads, self._all_gather(pickled)))
+            pickles = self._all_gather(own)
+        return list(map(pickle.loads, pickles))
 
     def first(self, values: Tensor) -> Tensor:
         """Those of rank 0."""
