@@ -111,6 +111,17 @@ def test_a_block_without_a_schema_gives_no_rows(nothing):
     assert_scores(tb.BatchScorer(network(), **OPTIONS)(nothing), cases(0)[1])
 
 
+def test_rows_without_columns_are_cases():
+    found = tb.BatchScorer(holmes(), backend="einsum")(pd.DataFrame(index=[5, 6]))
+    assert found["rain=yes"].to_pylist() == pytest.approx([0.2, 0.2])
+
+
+def test_a_null_among_the_categories_is_unobserved():
+    chunks = [pa.array(cells).dictionary_encode("encode") for cells in (["no", None], ["yes"])]
+    found = tb.BatchScorer(holmes(), backend="einsum")({"rain": pa.chunked_array(chunks)})
+    assert found["rain=yes"].to_pylist() == pytest.approx([0, 0.2, 1])
+
+
 def test_copies_share_one_engine_and_keep_the_model_as_it_was():
     net = network()
     scorer = tb.BatchScorer(net, engine=tb.LoopyBP, **OPTIONS)
@@ -140,6 +151,7 @@ def test_a_device_is_needed_only_where_batches_are_scored():
         (holmes(), {}, {"rain": ["no"], "watson": []}, "differ in length"),
         (holmes(), {}, {"id": [1]}, '"id" is not a variable'),
         (holmes(), {"keep": "id"}, {"rain": ["no"]}, 'There is no column "id"'),
+        (holmes(), {"keep": None}, None, "keep must be a list of names"),
         (holmes(), {"ignore": "rian"}, {"rain": ["no"]}, 'no column "rian". Did you mean "rain"'),
         (holmes(), {"keep": "rain=no"}, {"rain=no": [1]}, 'two columns named "rain=no"'),
         (holmes(), {"keep": "id"}, {"id": [7, 8], "rain": ["no", "x"]}, 'Row 2.*id is 8: "x" is'),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from torchbp.errors import require_option
 from torchbp.models.labels import UNOBSERVED
 
 if TYPE_CHECKING:
@@ -24,8 +25,9 @@ class Extras:
         return [*self.keep, *self.ignore]
 
 
-def column_names(columns: Iterable[str]) -> list[str]:
+def column_names(columns: Iterable[str], option: str) -> list[str]:
     """A lone string is one name."""
+    require_option(option, columns, isinstance(columns, Iterable), "a list of names of columns")
     return [columns] if isinstance(columns, str) else list(map(str, columns))
 
 

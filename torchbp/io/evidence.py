@@ -22,7 +22,7 @@ def load_evidence(path: FilePath, model: Model, *, ignore: Sequence[str] = ()) -
     """
     require_network(model, "load_evidence(path, model)")
     width = len(model.variables)
-    ignored = Extras(ignore=column_names(ignore))
+    ignored = Extras(ignore=column_names(ignore, "ignore"))
     indices = [cases.indices(0, cases.count, width) for cases in _read(path, model, ignored)]
     row_major = np.empty((sum(map(len, indices)), width), np.int64)
     return torch.from_numpy(np.concatenate(indices, out=row_major))

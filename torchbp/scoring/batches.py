@@ -19,15 +19,14 @@ def as_arrow(batch: Any, dropped: Collection[str]) -> pa.Table:
         )
     if isinstance(batch, Mapping):
         _refuse_numpy_from_ray(batch)
-    named = list(batch.items()) if isinstance(batch, Mapping) else _named_columns(batch)[1]
-    names = [str(name) for name, _ in named]
-    # A dropped column still holds its place, so that the rows are counted when no other is left.
-    columns = [
-        pa.nulls(len(cells)) if name in dropped else _column(name, cells)
-        for name, (_, cells) in zip(names, named, strict=True)
-    ]
+        named = list(batch.items())
+    else:
+        rows, named = _named_columns(batch)
+        if rows and not named:
+            named = [("", pa.nulls(rows))]
+    columns = [_column(str(name), cells, str(name) in dropped) for name, cells in named]
     try:
-        return pa.table(columns, names)
+        return pa.table(columns, [str(name) for name, _ in named])
     except pa.ArrowInvalid as cause:
         raise EvidenceError(f"The columns of the batch differ in length: {cause}") from None
 
@@ -43,19 +42,27 @@ def _refuse_numpy_from_ray(batch: Mapping[Any, Any]) -> None:
         )
 
 
-def _column(name: str, cells: Any) -> pa.Array | pa.ChunkedArray:
-    if isinstance(cells, pa.Array | pa.ChunkedArray):
-        return cells
+def _column(name: str, cells: Any, dropped: bool) -> pa.Array | pa.ChunkedArray:
     if isinstance(cells, str | bytes) or not hasattr(cells, "__len__"):
         raise EvidenceError(
             f"A batch has a column of cells for {quoted(name)}, not the single value "
             f"{quoted(cells)}. On Ray Data, use map_batches and not map."
         )
+    if dropped:  # It holds its place, so that the rows are counted when no other column is left.
+        return pa.nulls(len(cells))
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        return cells.cast(cells.type.value_type) if _cannot_be_joined(cells) else cells
     try:
         if hasattr(cells, "to_arrow"):
             return cells.to_arrow()
         if isinstance(cells, np.ndarray) and cells.ndim > 1:
             return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(cells))
         return pa.array(cells, from_pandas=True)
-    except (pa.ArrowException, TypeError) as cause:
+    except (pa.ArrowException, OverflowError, TypeError) as cause:
         raise EvidenceError(f"The column {quoted(name)} has no one Arrow type: {cause}") from None
+
+
+def _cannot_be_joined(cells: pa.Array | pa.ChunkedArray) -> bool:
+    """Arrow does not join chunks that have a null among their categories."""
+    categorical = isinstance(cells, pa.ChunkedArray) and pa.types.is_dictionary(cells.type)
+    return categorical and any(chunk.dictionary.null_count for chunk in cells.chunks)

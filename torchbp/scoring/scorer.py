@@ -51,7 +51,7 @@ class BatchScorer:
         self._model = model.with_tables({})
         asked = parse_variables(model.variables if targets is None else targets, model, "targets=")
         self._targets = [model.variables[position] for position in asked]
-        self._extras = extras = Extras(column_names(keep), column_names(ignore))
+        self._extras = extras = Extras(column_names(keep, "keep"), column_names(ignore, "ignore"))
         if both := [name for name in extras.keep if name in extras.ignore]:
             raise ModelError(f"The column {quoted(both[0])} is both in keep= and in ignore=.")
         options = {"dtype": torch.get_default_dtype(), **options}
