@@ -35,7 +35,8 @@ def _size(model: Network) -> list[tuple[str, str]]:
 
 def _cost(cost: tb.Explanation) -> list[tuple[str, str]]:
     bound = "at least " if cost.cliques is None else ""
-    verdict = "fits in memory" if cost.tractable else "does not fit in memory: use --engine loopy"
+    too_large = "does not fit in memory whole: if it cannot be sliced, use --engine loopy"
+    verdict = "fits in memory" if cost.tractable else too_large
     return [
         ("width", f"{bound}{cost.width}"),
         ("largest clique", f"{bound}{cost.largest_entries:,} entries"),
