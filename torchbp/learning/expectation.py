@@ -52,10 +52,8 @@ class Expectation:
             else:
                 log_likelihood = weighted_sum(counted, logs)
                 if log_likelihood == -math.inf:
-                    cells = self._cells(block.indices)
-                    _refuse_impossible(
-                        block, sum([logs[cell] for cell in cells], logs.new_zeros(1))
-                    )
+                    used = [logs[cell] for cell in self._cells(block.indices)]
+                    _refuse_impossible(block, sum(used, logs.new_zeros(1)))
             counts += counted
             total += log_likelihood
             weight += float(block.weights.sum())
