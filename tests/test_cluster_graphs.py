@@ -213,6 +213,8 @@ def test_an_empty_batch_calibrates_to_empty_beliefs(backend):
         (tb.ClusterGraph.clique_tree, "clique_tree needs a network"),
         (lambda engine: tb.ClusterGraph.join(engine, 8), "join needs a network"),
         (lambda engine: tb.ClusterGraph.join(engine.model, "8"), "cluster_size must be a number"),
+        (lambda engine: tb.ClusterGraph(engine.model, []), "clusters must be a list of lists"),
+        (lambda _: tb.ClusterGraph([1, 2], []), "Cluster 0 must be a list of names, not 1"),
         (tb.ClusterGraph([], []).validate, "validate needs a network"),
     ],
 )

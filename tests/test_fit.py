@@ -253,6 +253,7 @@ def test_an_impossible_case_is_named_unless_it_has_no_weight(impossible):
         (grid(2), {}, "BeliefLayer"),
         ([("rain", "hidden")], {}, 'states={"hidden": 2}'),
         ([("rain", "rain")], {}, "cycle"),
+        ([("rain", "hidden")], {"states": ["hidden"]}, "states must be a dict"),
         (["rain"], {}, "An edge is a pair"),
     ],
 )

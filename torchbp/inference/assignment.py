@@ -35,7 +35,7 @@ class Assignment:
 
     def __getitem__(self, name: str) -> Any:
         """A variable's label, or a list of them with None for each impossible case."""
-        if name not in self._states:
+        if (name := str(name)) not in self._states:
             hint = suggestion(name, self._states)
             raise KeyError(f"The assignment does not hold {quoted(name)}.{hint}")
         labels = [*self._states[name], None]

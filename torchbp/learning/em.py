@@ -119,6 +119,8 @@ def _network(
 ) -> tuple[BayesianNetwork, Source]:
     ranks.require_same({"the kind of model": isinstance(model, Model)})
     if not isinstance(model, Model):
+        example = 'a dict of labels or counts, such as {"kind": 2}'
+        require_option("states", states, isinstance(states, Mapping | None), example)
         return network_of(model, source, states or {}, ranks)
     if states is not None:
         raise ModelError("states= goes with a list of edges. A network has its states already.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from torchbp.errors import EvidenceError, ModelError
+from torchbp.errors import EvidenceError, ModelError, require_option
 from torchbp.graphs.directed import find_cycle
 from torchbp.models.factor import Factor, States, as_table, check_factor, describe_table
 from torchbp.models.labels import UNOBSERVED, state_index
@@ -131,6 +131,7 @@ class BayesianNetwork(Model):
         network = cls()
         nodes = list(nodes)
         for node in nodes:
+            require_option("Each node", node, isinstance(node, Node), "a tb.Node")
             network._declare(node.name, network._new_labels(node.name, node.states))
         for node in nodes:
             network._attach(node.name, _conditional(node, network._states))

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from torchbp.errors import ModelError, listed, quoted, require_at_least
+from torchbp.errors import ModelError, listed, quoted, require_at_least, require_option
 from torchbp.graphs.clusters import Clusters, bethe_graph, bounded_order, join_graph
 from torchbp.graphs.ragged import Ragged
 from torchbp.graphs.undirected import find_loop, reach
@@ -32,6 +32,9 @@ class ClusterGraph:
         A list of edges in place of `sepsets` gives each edge all that its ends share. `assignment`
         gives tables their clusters; one left out goes to the smallest cluster that covers it.
         """
+        require_option("clusters", clusters, isinstance(clusters, Iterable), "a list of lists")
+        require_option("sepsets", sepsets, isinstance(sepsets, Iterable), "a dict or a list")
+        require_option("assignment", assignment, isinstance(assignment, Mapping | None), "a dict")
         self.clusters = tuple(_names(scope, f"Cluster {i}") for i, scope in enumerate(clusters))
         self._sepsets: dict[Edge, tuple[str, ...]] = {}
         for edge in sepsets:
@@ -174,6 +177,7 @@ def is_edge(edge: object) -> bool:
 
 def _names(scope: Iterable[str], what: str) -> tuple[str, ...]:
     """A set is sorted, so that the axes of beliefs are the same in every run."""
+    require_option(what, scope, isinstance(scope, Iterable), "a list of names")
     names = (scope,) if isinstance(scope, str) else tuple(map(str, scope))
     if (repeated := first_repeated(names)) is not None:
         raise ModelError(f"{what} holds {repeated} twice.")

@@ -10,7 +10,15 @@ from typing import Any, Self
 
 import torch
 
-from torchbp.errors import EvidenceError, ModelError, TorchBPError, listed, quoted, suggestion
+from torchbp.errors import (
+    EvidenceError,
+    ModelError,
+    TorchBPError,
+    listed,
+    quoted,
+    require_option,
+    suggestion,
+)
 from torchbp.models.factor import Factor, Key, as_table, check_factor, describe_table
 from torchbp.models.notebook import model_html
 
@@ -66,6 +74,7 @@ class Model:
 
         Tied tables stay tied, and so change together. A table of logs takes logs.
         """
+        require_option("tables", tables, isinstance(tables, Mapping), "a dict by key")
         model = self._copy()
         sources: dict[tuple[int, bool, bool], torch.Tensor] = {}
         for key, factor in self._factors.items():
