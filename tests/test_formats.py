@@ -249,7 +249,9 @@ def test_a_gzip_bomb_is_refused_in_bounded_memory(load):
 
 def test_swapped_arguments_are_named():
     net = tb.BayesianNetwork()
-    with pytest.raises(tb.ModelError, match=r"In save\(model, path\), .* not a str"):
+    with pytest.raises(tb.ModelError, match=r"save\(model, path\) needs a network, not a str"):
         tb.save("net.bif", net)
-    with pytest.raises(tb.ModelError, match=r"In load_evidence\(path, model\), .* not a str"):
+    with pytest.raises(
+        tb.ModelError, match=r"load_evidence\(path, model\) needs a network, not a str"
+    ):
         tb.load_evidence(net, "cases.csv")

@@ -60,7 +60,7 @@ def require_option(name: str, value: object, valid: bool, rule: str) -> None:
 
 
 def require_at_least(name: str, value: Any, least: int, whole: bool = False) -> None:
-    valid = isinstance(value, Integral if whole else Real) and value >= least
+    valid = isinstance(value, Integral if whole else Real) and float(value) >= least
     require_option(name, value, valid, f"a {'whole ' * whole}number, at least {least}")
 
 
