@@ -84,7 +84,7 @@ def test_each_sweep_matches_a_plain_implementation(backend, dtype, side, sweeps,
     assert posterior.iterations.tolist() == [sweeps] * cases
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_listed_schedule_acts_as_one_message_after_another(backend, seed, monkeypatch):
     random = np.random.default_rng(seed)
     field = random_markov(random, 6)
