@@ -1,6 +1,5 @@
 """An engine's life: changing models, memory limits, odd structures, threads and interrupts."""
 
-import _thread
 import math
 import multiprocessing
 import os
@@ -9,6 +8,7 @@ import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -183,15 +183,27 @@ def test_an_engine_survives_pickling_and_concurrent_callers(backend):
         assert_close(posterior.flat, flat, 1e-6)
 
 
-@pytest.fixture
-def interruptible():
-    """A process started in the background inherits an ignored Ctrl-C, and would never stop."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
+@contextmanager
+def pressing_ctrl_c():
+    """Until it takes effect, since Python drops one that lands in a finaliser or a callback."""
+    # A process started in the background inherits an ignored Ctrl-C, and would never stop.
+    inherited, stopped = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Event()
+
+    def press():
+        while not stopped.wait(1):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    (presser := threading.Thread(target=press)).start()
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        stopped.set()
+        presser.join()
+        signal.signal(signal.SIGINT, inherited)
 
 
-@pytest.mark.usefixtures("interruptible")
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="this system cannot send signals")
 @pytest.mark.large
 def test_ctrl_c_stops_a_long_call_and_the_engine_still_works(backend):
     field = grid(14)
@@ -199,8 +211,7 @@ def test_ctrl_c_stops_a_long_call_and_the_engine_still_works(backend):
     cases = random_indices(np.random.default_rng(0), field, 3)
     before = engine.log_evidence(cases)
     days_of_work = cases[:1].expand(10**8, -1)
-    threading.Timer(1, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), pressing_ctrl_c():
         engine.log_evidence({name: days_of_work[:, i] for i, name in enumerate(field.variables)})
     assert torch.equal(engine.log_evidence(cases), before)
 
