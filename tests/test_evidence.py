@@ -147,3 +147,8 @@ def test_a_posterior_becomes_a_frame(library):
     assert table.column_names == names
     assert table["rain=yes"].to_pylist() == posterior["rain"][:, 1].tolist()
     assert table["log_evidence"].to_pylist() == posterior.log_evidence.tolist()
+
+
+def test_a_misspelt_keyword_is_named():
+    with pytest.raises(TypeError, match=r'no keyword "tabels"\. Did you mean "tables"'):
+        tb.CliqueTreeBP(holmes()).marginals(tabels={})

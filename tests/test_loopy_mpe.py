@@ -18,7 +18,7 @@ from test_underflow import CONTRADICTION, contested_root
 
 import torchbp as tb
 from torchbp.backends.base import Inputs
-from torchbp.inference.scoring import Scorer
+from torchbp.inference.weights import Weigher
 from torchbp.plan.query import Table
 
 CASES = 9
@@ -122,7 +122,7 @@ def test_a_score_sums_hidden_variables_out():
     states = np.array([[0, 1, 2, 1], [1, 0, 0, 1]])
     inputs = Inputs(shared, torch.tensor(second).reshape(1, -1).expand(2, -1), None)
     expected = np.einsum("ga,hbg,ab->ab", first, second, third)[[0, 1], [1, 0]]
-    found = Scorer([2, 2, 3, 2], 2, tables).log_weights(states, inputs)
+    found = Weigher([2, 2, 3, 2], 2, tables).log_weights(states, inputs)
     assert_close(found, np.log(expected), 1e-12)
 
 

@@ -47,11 +47,9 @@ class _Bridge(torch.autograd.Function):
         if torch.is_grad_enabled() or is_transformed():
             return None, *_through_torch(ctx.route, inputs, derivatives, needed), None
 
-        seeds = (
-            ctx.impossible.new_zeros((len(ctx.impossible), 1), dtype=torch.float32)
-            if of_total is None
-            else of_total[:, None]
-        )
+        if of_total is None:
+            of_total = torch.zeros_like(ctx.impossible, dtype=torch.float32)
+        seeds = of_total[:, None]
         seeds = seeds if of_flat is None else torch.cat([seeds, of_flat], 1)
         spoilt = None
         # Torch's threads, once woken, would spin and take the cores from the kernel's.

@@ -8,7 +8,7 @@ import torch
 from torchbp.backends.base import Inputs, Outputs
 from torchbp.graphs.clusters import Clusters
 from torchbp.graphs.schedules import breadth_first_levels
-from torchbp.inference.scoring import Scorer
+from torchbp.inference.weights import Weigher
 from torchbp.plan.passing import Readout
 
 
@@ -26,7 +26,7 @@ class Decoder:
         order = order[np.unique(scopes.owners[np.unique(scopes.values, return_index=True)[1]])]
         self.readout = Readout(order, graph.scopes.take(order), maximises=True)
 
-    def decoded(self, scorer: Scorer, inputs: Inputs, beliefs: Outputs) -> Outputs:
+    def decoded(self, weigher: Weigher, inputs: Inputs, beliefs: Outputs) -> Outputs:
         """States in place of the readout's log beliefs, and their log weights as the totals."""
         # Imported here because it loads Numba.
         from torchbp.graphs.decoding import choose_states
@@ -38,7 +38,7 @@ class Decoder:
             beliefs.marginals.numpy(force=True), scopes.starts, scopes.values, self._sizes, states
         )
         impossible = beliefs.log_total == -math.inf
-        log_weights = scorer.log_weights(states, inputs).to(device)
+        log_weights = weigher.log_weights(states, inputs).to(device)
         indices = torch.from_numpy(states[:, : self._visible]).to(device)
         return beliefs._replace(
             marginals=indices.masked_fill(impossible[:, None], -1),

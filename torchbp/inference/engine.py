@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchbp.backends.choice import choose_backend
 from torchbp.backends.collector import no_cycle_collection
-from torchbp.errors import BackendError, EvidenceError, IntractableError, ModelError, listed
+from torchbp.errors import BackendError, EvidenceError, IntractableError, listed, quoted, suggestion
 from torchbp.graphs.elimination import Scope
 from torchbp.inference.assignment import Assignment
 from torchbp.inference.call import Call, parse_variables
@@ -27,8 +27,12 @@ from torchbp.inference.model_tables import ModelTables, Structure
 from torchbp.inference.results import Columns, Explanation, Posterior
 from torchbp.inference.transfer import to_device
 from torchbp.models import BayesianNetwork, Model
+from torchbp.models.model import require_network
 
 Item = TypeVar("Item")
+
+# The last is for the layer and EM alone.
+_KEYWORDS = "likelihoods", "log_likelihoods", "tables", "messages", "vector"
 
 
 class Snapshot(NamedTuple):
@@ -71,8 +75,7 @@ class Engine(ABC):
         backend: str = "auto",
         memory_limit: int | None = None,
     ) -> None:
-        if not isinstance(model, Model):
-            raise ModelError(f"An engine needs a network, not a {type(model).__name__}.")
+        require_network(model, "An engine")
         self.model = model
         if device is None:
             sources = (factor.source for factor in model.factors.values())
@@ -114,7 +117,7 @@ class Engine(ABC):
         call = self._call(evidence, given)
         snapshot = self._snapshot(call)
         scope = parse_variables(variables, self.model, "joint")
-        entries = math.prod([snapshot.structure.sizes[variable] for variable in scope])
+        entries = math.prod(shape := [snapshot.structure.sizes[variable] for variable in scope])
         if (needed := BYTES_PER_REPORTED_ENTRY * entries) > self.memory_limit:
             raise IntractableError(
                 f"The joint of {listed([self.model.variables[v] for v in scope])} has {entries:,} "
@@ -122,9 +125,7 @@ class Engine(ABC):
                 f"memory_limit is {self.memory_limit:,}."
             )
         flat = self._for_caller(call, self._infer(call, snapshot, (scope,), False, self.dtype)).flat
-        return flat.reshape(*flat.shape[:-1], *[snapshot.structure.sizes[v] for v in scope], 1)[
-            ..., 0
-        ]
+        return flat.reshape((*flat.shape[:-1], *shape))
 
     def log_evidence(self, evidence: Any = None, **given: Any) -> Tensor:
         """`[cases]`: log P(evidence), or a Markov network's log partition function under it."""
@@ -201,8 +202,12 @@ class Engine(ABC):
         return Options(self.device, dtype, self.memory_limit)
 
     def _call(self, evidence: Any, given: dict[str, Any]) -> Call:
-        if given and given.get("messages") is not None and not self._resumes:
-            raise EvidenceError("Only LoopyBP starts from earlier messages.")
+        for keyword, value in given.items():
+            if keyword not in _KEYWORDS:
+                hint = suggestion(keyword, _KEYWORDS[:-1])
+                raise TypeError(f"A query has no keyword {quoted(keyword)}.{hint}")
+            if keyword == "messages" and value is not None and not self._resumes:
+                raise EvidenceError("Only LoopyBP starts from earlier messages.")
         return Call(self.model, evidence, **given)
 
     def _cached(self, name: str, snapshot: Snapshot, make: Callable[[], Item]) -> Item:
@@ -214,9 +219,8 @@ class Engine(ABC):
 
     def _snapshot(self, call: Call) -> Snapshot:
         transformed = is_transformed()
-        structure, shared, varying = (call.vector or self._current_tables().current(transformed))[
-            :3
-        ]
+        current = call.vector or self._current_tables().current(transformed)
+        structure, shared, varying = current[:3]
         differentiable = shared.requires_grad
         if shared.device != self.device:
             varies = differentiable or transformed

@@ -174,12 +174,10 @@ class Evaluation:
         return evaluation._forward(lambda: None, inputs)
 
     def _working_bytes(self) -> int:
-        executable, rows, limit = (
-            self.prepared.executable,
-            self.job.call.rows,
-            self.job.options.memory_limit,
-        )
-        return executable.working_bytes(rows, self._request, limit) if executable else 0
+        if (executable := self.prepared.executable) is None:
+            return 0
+        limit = self.job.options.memory_limit
+        return executable.working_bytes(self.job.call.rows, self._request, limit)
 
     def _fits(self, executable: Executable | None, request: Request) -> bool:
         limit = self.job.options.memory_limit

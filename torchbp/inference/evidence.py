@@ -111,7 +111,10 @@ def _extremes(indices: Tensor) -> tuple[Tensor, Tensor]:
 
 def _index_columns(evidence: Indices) -> dict[str, Tensor]:
     try:
-        return {name: torch.as_tensor(column) for name, column in evidence.columns.items()}
+        return {
+            name: column if isinstance(column, Tensor) else torch.as_tensor(column, device="cpu")
+            for name, column in evidence.columns.items()
+        }
     except (AttributeError, RuntimeError, TypeError, ValueError) as cause:
         raise EvidenceError(
             f"Indices takes a dict of integer tensors, with -1 for unobserved: {cause}"

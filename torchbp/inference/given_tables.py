@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchbp.errors import EvidenceError, quoted, suggestion
+from torchbp.errors import EvidenceError, quoted
 from torchbp.models import Model
 from torchbp.models.factor import (
     Key,
@@ -17,6 +18,7 @@ from torchbp.models.factor import (
     first_bad_entry,
     table_shape,
 )
+from torchbp.models.model import require_table
 
 
 class Role(NamedTuple):
@@ -53,7 +55,7 @@ class GivenTable:
         if self.role.replaces is None:
             return [f"{name}={state}" for name in names for state in model.states[name]][entry]
         factor = model.factors[self.role.replaces]
-        index = torch.unravel_index(torch.tensor(entry), table_shape(factor, model.states))
+        index = np.unravel_index(entry, table_shape(factor, model.states))
         return describe_place(factor, list(map(int, index)), model.states)
 
 
@@ -101,9 +103,7 @@ def _stand_ins(model: Model, tables: Any) -> Iterator[GivenTable]:
     if not isinstance(tables, Mapping):
         raise EvidenceError("tables= takes a dict from the key of a table to its stand-in.")
     for key, values in tables.items():
-        if key not in model.factors:
-            hint = suggestion(key, model.factors)
-            raise EvidenceError(f"The model has no table {quoted(key)}.{hint}")
+        require_table(model, key, EvidenceError)
         factor = model.factors[key]
         if factor.rule is not None and not factor.rule.noisy:
             raise EvidenceError(

@@ -44,10 +44,8 @@ class Options(NamedTuple):
         if self.device.type == "cuda":
             most_bytes = _CARD_CHUNK_BYTES
             if cases * row_bytes + working_bytes() > _BYTES_WORTH_ASKING:
-                free, results = (
-                    _free_card_memory(self.device),
-                    cases * columns * self.dtype.itemsize,
-                )
+                free = _free_card_memory(self.device)
+                results = cases * columns * self.dtype.itemsize
                 # The other half allows for the gaps between torch's blocks.
                 limit = min(limit, max(free - results, free // 8) // 2)
         length = max(1, min(min(most_bytes, limit // 4) // row_bytes, cases))

@@ -33,8 +33,8 @@ from torchbp.inference.precision import (
 )
 from torchbp.inference.results import Explanation
 from torchbp.inference.rounds import FIRST_ROUND, Prepared, Settings, cases_that_fit, run_rounds
-from torchbp.inference.scoring import Scorer
 from torchbp.inference.transfer import to_device
+from torchbp.inference.weights import Weigher
 from torchbp.plan.passing import Readout, Wiring
 from torchbp.plan.query import Table
 
@@ -65,7 +65,7 @@ class Passer:
         tables = len(structure.tables) * structure.conditional
         self._needs_float64 = outgrows_float32(tables, structure.sizes)
         self._plans: RecentCache[Hashable, Prepared] = RecentCache(_MOST_PLANS)
-        self._scorers: RecentCache[Hashable, Scorer] = RecentCache(_MOST_PLANS)
+        self._weighers: RecentCache[Hashable, Weigher] = RecentCache(_MOST_PLANS)
 
     def answer(
         self,
@@ -226,12 +226,12 @@ class Passer:
         return list((self.structure.tables | stand_ins).values()), likelihoods, columns
 
     def _decoding(self, call: Call) -> Callable[[Inputs, Outputs], Outputs]:
-        def scorer() -> Scorer:
+        def weigher() -> Weigher:
             tables, likelihoods, _ = self._tables(call.roles)
             visible = len(self.structure.everything)
-            return Scorer(self.structure.sizes, visible, tables + likelihoods)
+            return Weigher(self.structure.sizes, visible, tables + likelihoods)
 
-        return partial(self.decoder.decoded, self._scorers.get(call.roles, scorer))
+        return partial(self.decoder.decoded, self._weighers.get(call.roles, weigher))
 
     def _prepared(
         self, call: Call, snapshot: Snapshot, question: Question, observed: bool

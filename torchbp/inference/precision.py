@@ -141,16 +141,11 @@ def _redo(
             marginals=attempt.marginals.detach().clone(),
             log_total=attempt.log_total.detach().clone(),
         )
-    for chosen, remaining in groups:
+    for chosen, left in groups:
         if len(rows := chosen.nonzero().flatten()):
-            some, blank = (
-                take_rows(inputs, rows),
-                empty_like(attempt, len(rows), remaining[0].dtype),
-            )
-            better, settled = _attempt(run, some, blank, remaining[0])
-            put_rows(
-                attempt,
-                rows,
-                better if settled else _redo(run, some, better, remaining, differentiable),
-            )
+            some, blank = take_rows(inputs, rows), empty_like(attempt, len(rows), left[0].dtype)
+            better, settled = _attempt(run, some, blank, left[0])
+            if not settled:
+                better = _redo(run, some, better, left, differentiable)
+            put_rows(attempt, rows, better)
     return attempt

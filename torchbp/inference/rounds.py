@@ -75,11 +75,9 @@ def run_rounds(
     def one_round(
         inputs: Inputs, messages: Tensor | None, sweeping: Sweeping
     ) -> tuple[Outputs, Tensor | None]:
-        found = (
-            outputs
-            if rows is None and not request.differentiable
-            else empty_like(outputs, len(inputs.indices), precision.dtype)
-        )
+        found = outputs
+        if rows is not None or request.differentiable:
+            found = empty_like(outputs, len(inputs.indices), precision.dtype)
         return found, executable.run(inputs, messages, found, request, sweeping, room)
 
     everyone, done = torch.arange(len(inputs.indices), device=outputs.sure.device), 0
@@ -97,9 +95,9 @@ def run_rounds(
         if found is not outputs:
             sweeps = found.sweeps + done * found.sweeps.sign()
             put_rows(outputs, everyone if rows is None else rows, found._replace(sweeps=sweeps))
-        if messages is None or not len(
-            going := ((found.sweeps < 0) & found.sure).nonzero().flatten()
-        ):
+        if messages is None:
+            break
+        if not len(going := ((found.sweeps < 0) & found.sure).nonzero().flatten()):
             break
         rows = going if rows is None else rows[going]
         inputs, messages, done = take_rows(inputs, going), messages[going], done + count

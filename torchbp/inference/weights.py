@@ -19,7 +19,7 @@ from torchbp.plan.query import Table
 _IN_LOGS = Request(Precision(Arithmetic.WIDE, torch.float64), False, False, False)
 
 
-class Scorer:
+class Weigher:
     """Variables from `visible` on are hidden, and are summed out."""
 
     def __init__(self, sizes: Sequence[int], visible: int, tables: Sequence[Table]) -> None:
