@@ -174,6 +174,12 @@ def test_dates_match_their_spelling(make_column):
     assert_recovers([date(2020, 1, 2), date(2020, 1, 1)], make_column)
 
 
+def test_equal_decimals_keep_their_own_spellings():
+    labels = [Decimal(text) for text in ["1.0", "1.00"] * 200]
+    columns = LabelColumns({"x": labels}, MarkovNetwork({"x": ["1.0", "1.00"]}))
+    assert columns.indices(0, 400)[:, 0].tolist() == [0, 1] * 200
+
+
 @pytest.mark.parametrize("repeats", [1, 400])
 def test_mixed_objects_keep_true_apart_from_one(repeats):
     def fresh():

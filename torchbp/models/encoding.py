@@ -4,6 +4,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -98,9 +99,10 @@ def _encode_objects(objects: Any) -> Encoded:
     with suppress(pa.ArrowException, UnicodeError):
         return _encode_arrow(pa.array(objects, pa.large_string(), from_pandas=True))
     with suppress(TypeError):
-        # The type is part of the key because True == 1.
-        code_of: dict[tuple[type, object], int] = defaultdict(count().__next__)
-        keys = zip(map(type, objects), objects, strict=True)
+        # Equal labels can name different states: True and 1, or the decimals 1.0 and 1.00.
+        kinds = list(map(type, objects))
+        keys = zip(map(repr, objects) if Decimal in kinds else kinds, objects, strict=True)
+        code_of: dict[tuple[object, object], int] = defaultdict(count().__next__)
         codes = np.fromiter(map(code_of.__getitem__, keys), np.int32, len(objects))
         return Encoded([label for _, label in code_of], codes)
     return Encoded(list(objects), np.arange(len(objects), dtype=np.int32))
