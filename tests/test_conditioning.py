@@ -1,5 +1,7 @@
 """Cutting variables out, choosing which, and slicing."""
 
+import gc
+import weakref
 from itertools import combinations, product
 
 import numpy as np
@@ -112,6 +114,17 @@ def test_slices_give_the_same_answers_within_a_quarter_of_the_memory(backend):
         engine.marginals(indices)
 
 
+def test_an_engine_that_cuts_is_freed_without_the_cycle_collector(random_cuts):
+    engine = tb.CliqueTreeBP(grid(2), backend="einsum")
+    engine.marginals()
+    planner = weakref.ref(engine._cache["planner"][1])
+    gc.disable()
+    del engine
+    freed = planner() is None
+    gc.enable()
+    assert freed
+
+
 def test_samples_from_slices(random_cuts):
     field = grid(2, states=3)
     engine, generator = tb.CliqueTreeBP(field), torch.Generator().manual_seed(0)
@@ -149,7 +162,7 @@ def test_plans_that_cut_are_gathered_where_evidence_rules_out_states(monkeypatch
 
     monkeypatch.setattr("torchbp.inference.job.Job.repays_planning", lambda job, saving: True)
     monkeypatch.setattr("torchbp.inference.cuts._SEARCHED_WORK", 1)
-    monkeypatch.setattr("torchbp.inference.cuts._GROUP_PRICE", 0)
+    monkeypatch.setattr("torchbp.inference.prices._GROUP_PRICE", 0)
     used, groups = set(), Cuts.groups
 
     def watched(*arguments):

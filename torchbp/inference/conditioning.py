@@ -32,7 +32,7 @@ def conditioned_answer(whole: Evaluation) -> Answer:
         if observed != job.shape.observed:
             indices = call.in_model_order(indices)
         chunk = job._replace(call=call.taken(cases, indices, observed))
-        possible = PossibleStates(cuts.constraints, indices.numpy(force=True), observed)
+        possible = PossibleStates(cuts.constraints(job), indices.numpy(force=True), observed)
         fitting = cuts
         if not whole.fits:
             cut = Evaluation(chunk.cutting(possible.always) if possible.always else chunk)
