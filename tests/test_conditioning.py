@@ -144,6 +144,19 @@ def test_slices_keep_their_weights_where_float32_cannot_hold_the_logs(random_cut
     )
 
 
+@pytest.mark.parametrize("height", [-1e12, torch.finfo(torch.float32).min])
+def test_slices_keep_their_weights_where_float64_cannot_hold_the_logs(random_cuts, height):
+    field, nothing = grid(2, states=3), torch.full((4, 4), -1)
+    logs, total = enumerate_posterior(field, nothing)
+    flat = torch.full((4, 3), height, dtype=torch.float64)
+    keys = field.add_factors(zip(field.variables[:2]), log_tables=flat[0])
+    given = {"log_likelihoods": flat.repeat(1, 4), "tables": {keys[0]: flat}}
+    engine = tb.CliqueTreeBP(field, backend="einsum", dtype=torch.float64)
+    posterior = engine.marginals(nothing, **given)
+    assert_close(posterior.flat, logs.exp(), 1e-9)
+    assert_close(posterior.log_evidence, total + 6 * height, 1e-9)
+
+
 def test_plans_that_cut_are_gathered_where_evidence_rules_out_states(monkeypatch):
     """Each pair of causes has an effect, and each cause a symptom that leaves it two states."""
     random, net, causes = np.random.default_rng(0), tb.BayesianNetwork(), list("abcdefg")

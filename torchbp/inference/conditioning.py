@@ -25,7 +25,8 @@ def conditioned_answer(whole: Evaluation) -> Answer:
         return whole.answer()
 
     observed, answer = whole.prepared.shape.observed, None
-    length, _ = job.options.chunks(call.rows, sum(job.sizes))
+    copied = sum([table.values.shape[1] for table in call.given if table.cases is not None])
+    length, _ = job.options.chunks(call.rows, sum(job.sizes) + copied)
     for start in range(0, call.rows, length):
         cases = torch.arange(start, min(start + length, call.rows), device="cpu")
         indices = call.checked_indices(start, start + len(cases))
