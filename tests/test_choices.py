@@ -13,6 +13,7 @@ from oracles import (
     TOLERANCE,
     assert_close,
     enumerate_joint,
+    grid,
     holmes,
     log_joint,
     models,
@@ -166,3 +167,13 @@ def test_forward_sampling_needs_no_clique_tree(backend):
         50, generator=torch.Generator().manual_seed(0)
     )
     assert abs(samples.float().mean() - 0.7) < 0.01
+
+
+def test_a_seed_gives_the_same_samples_whatever_was_asked_before():
+    field = grid(3, states=3)
+    fresh, used = tb.CliqueTreeBP(field), tb.CliqueTreeBP(field)
+    for name in field.variables[:4]:
+        used.marginals(variables=[name])
+    for name in field.variables:
+        draws = [e.sample(9, {name: 0}, torch.Generator().manual_seed(0)) for e in (fresh, used)]
+        assert torch.equal(*draws)

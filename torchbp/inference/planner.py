@@ -104,14 +104,15 @@ class Planner:
         Planning a small query costs far more than running the general plan. So a shape gets its
         own plan only once its calls have spent as much on the general one as planning would cost.
         """
+        # The same seed must give the same samples, whatever came before.
+        if shape.task == "draw":
+            return None
         everything, all_targets = self.structure.everything, self.structure.all_targets
         wants_all = shape.targets == all_targets
-        at_once = wants_all and cases <= BLOCK and shape.task != "draw"
+        at_once = wants_all and cases <= BLOCK
         if not at_once and (shape in self._plans or len(self._plans) < _PLANS_BEFORE_GENERAL):
             return None
         if not (wants_all or (shape.task == "sum" and all(len(t) == 1 for t in shape.targets))):
-            return None
-        if shape.task == "draw" and not shape.observed:
             return None
         general = self.prepared(
             shape._replace(observed=everything, targets=all_targets if shape.targets else ())
