@@ -152,3 +152,10 @@ def test_a_posterior_becomes_a_frame(library):
 def test_a_misspelt_keyword_is_named():
     with pytest.raises(TypeError, match=r'no keyword "tabels"\. Did you mean "tables"'):
         tb.CliqueTreeBP(holmes()).marginals(tabels={})
+
+
+def test_an_unsigned_index_of_255_is_a_state():
+    net, prior = tb.BayesianNetwork(), torch.arange(1, 257) / (128 * 257)
+    net.add("byte", 256, prior)
+    found = tb.CliqueTreeBP(net).log_evidence(torch.full((300, 1), 255, dtype=torch.uint8))
+    assert_close(found.exp(), [2 / 257] * 300, 1e-6)

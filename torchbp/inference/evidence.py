@@ -70,13 +70,13 @@ def common_length(lengths: Iterable[tuple[str, int | None]]) -> int | None:
 
 def observed_columns(indices: Tensor) -> list[int]:
     """The columns in which some case has an observation. Most batches show it in a few rows."""
-    seen = (indices[:_FIRST_LOOK] != UNOBSERVED).any(0).tolist()
+    seen = (_signed(indices[:_FIRST_LOOK]) != UNOBSERVED).any(0).tolist()
     # A card reads all the rest in less time than it takes to answer many questions.
     length = _LATER_LOOKS if indices.is_cpu else max(len(indices), 1)
     for start in range(_FIRST_LOOK, len(indices), length):
         if all(seen):
             break
-        lowest, highest = _extremes(indices[start : start + length])
+        lowest, highest = _extremes(_signed(indices[start : start + length]))
         here = ((lowest != UNOBSERVED) | (highest != UNOBSERVED)).tolist()
         seen = list(map(or_, seen, here))
     return list(compress(range(len(seen)), seen))
