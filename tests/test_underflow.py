@@ -1,11 +1,12 @@
 """Evidence far less likely than a float can say, and evidence that is truly impossible."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from oracles import TOLERANCE, assert_close, holmes, large
+from oracles import TOLERANCE, assert_close, enumerate_posterior, holmes, large
 
 import torchbp as tb
 
@@ -154,3 +155,38 @@ def test_a_model_with_no_possible_assignment(backend):
     assert engine.log_prob({"b": [0, 1, None]}).tolist() == [-math.inf] * 3
     with pytest.raises(tb.ImpossibleEvidenceError, match="every assignment"):
         engine.marginals(variables=["b"])
+
+
+MASKS = [-1e15, torch.finfo(torch.float32).min]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("engine_type", [tb.CliqueTreeBP, tb.LoopyBP])
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_huge_mask_that_all_assignments_share_changes_only_the_total(
+    backend, dtype, engine_type, mask
+):
+    net, cases = holmes(), torch.tensor([[-1, -1, -1, 1]] * 3)
+    masks = torch.tensor([[0, mask], [mask, mask], [0, 0]], dtype=dtype)
+    scores = torch.tensor([0.5, -1], dtype=dtype, requires_grad=True)
+    logs, total = enumerate_posterior(net, cases, log_likelihoods={"rain": scores.detach()})
+    soft = {"rain": scores, net.variables[3]: masks, net.variables[2]: masks[1]}
+    engine = engine_type(net, backend=backend, dtype=dtype)
+    posterior = engine.marginals(cases, log_likelihoods=soft)
+    assert_close(posterior.flat, logs.exp(), TOLERANCE[dtype])
+    expected = total + mask * torch.tensor([2, 2, 1], dtype=torch.float64)
+    assert_close(posterior.log_evidence / expected.clamp_min(torch.finfo(dtype).min), [1] * 3, 1e-6)
+    posterior.log_evidence.sum().backward()
+    assert_close(scores.grad, logs[:, :2].exp().sum(0), 3 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_case_left_only_with_masked_assignments_is_refused(mask):
+    field = tb.MarkovNetwork({"a": 2, "b": 2, "c": 2})
+    field.add_factor(["a", "b"], log_table=[[0, mask], [mask, 0]])
+    field.add_factor(["b", "c"], [[1, 2], [3, 4]])
+    engine, cases = tb.CliqueTreeBP(field), {"a": [0, 0], "b": [0, 1]}
+    assert_close(engine.log_evidence(cases) / torch.tensor([1, mask]), [math.log(3), 1], 1e-6)
+    for query in engine.marginals, engine.mpe, partial(engine.sample, 1):
+        with pytest.raises(tb.EvidenceError, match=r"Case 1: .* too large .* Give -inf"):
+            query(cases)

@@ -16,6 +16,7 @@ from torchbp.inference.conditioning import conditioned_answer, is_dear
 from torchbp.inference.engine import Answer, Engine, Snapshot
 from torchbp.inference.evaluation import Evaluation
 from torchbp.inference.job import Job
+from torchbp.inference.levelling import solve_levelled
 from torchbp.inference.planner import Planner, Shape, Task, expected_cases
 from torchbp.inference.results import Explanation
 from torchbp.inference.transfer import to_device
@@ -125,6 +126,13 @@ class ExactEngine(Engine):
 
 
 def _solve(job: Job) -> Answer:
+    def solve(call: Call, snapshot: Snapshot) -> Answer:
+        return _evaluate(job if call is job.call else job._replace(call=call, snapshot=snapshot))
+
+    return solve_levelled(solve, job.call, job.snapshot, compares=bool(job.shape.targets))
+
+
+def _evaluate(job: Job) -> Answer:
     general = job.planner.general(job.shape, job.call.rows)
     evaluation = Evaluation(job, general)
     if general and not evaluation.fits:

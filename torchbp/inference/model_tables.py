@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from torchbp.models.rules import Gate, Piece, pieces_of
 from torchbp.plan.query import Table
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Structure:
     """What plans rely on. It stays the same object for as long as they stay right.
 
@@ -35,6 +36,11 @@ class Structure:
     all_targets: tuple[Scope, ...]
     nonzero: np.ndarray  # Over the vector: false for an entry that has only ever been a constant 0.
     hidden: Hidden
+
+    @cached_property
+    def has_logs(self) -> bool:
+        """Whether some table is given as logs of any size, which those of a CPT are not."""
+        return not self.conditional and any(table.log for table in self.tables.values())
 
     def columns_of(self, variables: Sequence[int]) -> list[int]:
         """Where the states of some variables lie among all the marginals."""

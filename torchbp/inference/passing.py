@@ -17,6 +17,7 @@ from torchbp.inference.calibration import Calibration
 from torchbp.inference.call import Call
 from torchbp.inference.engine import Answer, Engine, Snapshot
 from torchbp.inference.evidence import common_length
+from torchbp.inference.levelling import solve_levelled
 from torchbp.inference.model_tables import Structure
 from torchbp.inference.passer import ALL_BELIEFS, Passer, Question
 from torchbp.inference.rounds import Settings
@@ -90,9 +91,13 @@ class PassingEngine(Engine):
         messages = None if call.messages is None else _warm_start(call, passer, lifted)
         if messages is not None and messages.requires_grad:
             snapshot = snapshot._replace(differentiable=True)
-        answer = passer.answer(
-            call, snapshot, self._options(dtype), question, settings, log, messages
-        )
+        options = self._options(dtype)
+
+        def solve(call: Call, snapshot: Snapshot) -> Answer:
+            return passer.answer(call, snapshot, options, question, settings, log, messages)
+
+        # An approximate assignment comes with its own weight, however small.
+        answer = solve_levelled(solve, call, snapshot, compares=about not in ((), "mpe"))
         if edges is None:
             return self._checked(answer, settings), schedule
         return Answer(answer.flat, answer.log_total), schedule

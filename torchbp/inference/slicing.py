@@ -4,8 +4,6 @@ Each slice needs less memory than the whole, and the slices of one case fill the
 """
 
 import math
-from copy import copy
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -24,8 +22,6 @@ _MOST_WORK = 2 * 10**12
 _SLICES_AT_ONCE = 1024
 # Slices are weighed by differences of logs. Up to this size, float32 logs move a marginal by 2e-6.
 _LARGEST_FLOAT32_LOG = 128
-# And up to this size, float64 logs move one by 1e-10.
-_LARGEST_FLOAT64_LOG = 2**20
 
 
 def slices_that_fit(whole: Evaluation) -> Prepared:
@@ -50,55 +46,13 @@ def slices_that_fit(whole: Evaluation) -> Prepared:
 
 
 def has_large_logs(log_totals: Tensor) -> bool:
-    return bool(_magnitudes(log_totals).max() > _LARGEST_FLOAT32_LOG)
-
-
-def _magnitudes(log_totals: Tensor) -> Tensor:
-    return log_totals.nan_to_num(neginf=0).abs()
+    return bool(log_totals.nan_to_num(neginf=0).abs().max() > _LARGEST_FLOAT32_LOG)
 
 
 def answer_in_slices(
     job: Job, prepared: Prepared, possible: PossibleStates, rows: np.ndarray, large_logs: bool
 ) -> Answer:
     """For some `rows` of a call whose columns of indices are the first of the plan's."""
-    flat, log_total, *_ = _in_slices(job, prepared, possible, rows, large_logs)
-    if (huge := _magnitudes(log_total) > _LARGEST_FLOAT64_LOG).any():
-        (levelled, heights), rows = _levelled(job, prepared), rows[huge.numpy(force=True)]
-        again = _in_slices(levelled, prepared, possible, rows, large_logs=True)
-        flat[huge] = again.flat
-        log_total[huge] = (again.log_total + heights[rows].to(huge.device)).to(log_total)
-    return Answer(flat, log_total.to(job.options.dtype))
-
-
-def _levelled(job: Job, prepared: Prepared) -> tuple[Job, Tensor]:
-    """The job with each table of logs peaking at 0, and `[cases]`: what its log totals lose."""
-    heights = torch.zeros(job.call.rows, dtype=torch.float64, device="cpu")
-
-    def lowered(logs: Tensor) -> Tensor:
-        peaks = logs.amax(-1, keepdim=True).nan_to_num(neginf=0).double()
-        heights.add_(peaks.flatten().cpu())
-        return logs - peaks
-
-    call, shared = copy(job.call), job.snapshot.shared.clone()
-    for table in job.planner.query(prepared.shape).tables:
-        if table.log and not table.batched:
-            entries = math.prod([job.sizes[variable] for variable in table.variables])
-            span = slice(table.start, table.start + entries)
-            shared[span] = lowered(job.snapshot.shared[span])
-    call.given = list(call.given)
-    for number, given in enumerate(call.given):
-        variables, log, replaces, per_case = given.role
-        if log and per_case:
-            widths = [job.sizes[variable] for variable in variables]
-            parts = given.values.split(widths, 1) if replaces is None else [given.values]
-            call.given[number] = replace(given, values=torch.cat(list(map(lowered, parts)), 1))
-    return job._replace(call=call, snapshot=job.snapshot._replace(shared=shared)), heights
-
-
-def _in_slices(
-    job: Job, prepared: Prepared, possible: PossibleStates, rows: np.ndarray, large_logs: bool
-) -> Answer:
-    """Log totals that were merged stay in float64."""
     observed, cases = prepared.shape.observed, torch.from_numpy(rows)
     indices = job.call.indices(0, job.call.rows)[cases].int()
     indices = torch.nn.functional.pad(indices, (0, len(observed) - indices.shape[1]), value=-1)
@@ -135,7 +89,7 @@ def _in_slices(
         done = len(flat) - int(len(numbers) > at_once and numbers[-1] == numbers[-2])
         unfinished = Answer(flat[done:], log_total[done:])
         whole = flat[:done].to(dtype) if job.shape.task == "sum" else flat[:done]
-        finished.append(Answer(whole, log_total[:done]))
+        finished.append(Answer(whole, log_total[:done].to(dtype)))
     flats, log_totals, *_ = zip(*finished, strict=True)
     return Answer(torch.cat(flats), torch.cat(log_totals))
 

@@ -10,7 +10,7 @@ from torchbp.learning.data import Chunk, Source
 from torchbp.learning.ranks import Ranks
 from torchbp.learning.states import columns_by_name, states_in
 from torchbp.models import BayesianNetwork, Node
-from torchbp.models.columns import _named_columns, is_column, is_frame
+from torchbp.models.columns import is_column, is_frame, named_columns
 from torchbp.models.model import Labels, state_labels
 
 DeclaredStates = Mapping[str, Labels]
@@ -49,7 +49,7 @@ def _narrowed(chunk: Chunk, names: Iterable[str]) -> Chunk:
     if wanted or one_case:
         return chunk._replace(evidence=wanted)
     # An empty dict would be one case, however many rows there are.
-    return chunk._replace(evidence=[{}] * _named_columns(evidence)[0])
+    return chunk._replace(evidence=[{}] * named_columns(evidence)[0])
 
 
 def _parents(edges: Any) -> dict[str, list[str]]:

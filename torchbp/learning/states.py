@@ -11,8 +11,8 @@ from torchbp.errors import EvidenceError, quoted, suggestion
 from torchbp.inference import Indices
 from torchbp.learning.data import Chunk
 from torchbp.learning.ranks import Ranks
-from torchbp.models.columns import _named_columns, is_frame
-from torchbp.models.labels import _is_null
+from torchbp.models.columns import is_frame, named_columns
+from torchbp.models.labels import is_null
 
 
 class _Found(NamedTuple):
@@ -33,7 +33,7 @@ def states_in(
 def columns_by_name(evidence: Any) -> dict[str, Any]:
     if isinstance(evidence, Mapping):
         return {str(name): column for name, column in evidence.items()}
-    cases, columns = _named_columns(evidence)
+    cases, columns = named_columns(evidence)
     return {str(name): column if is_frame(evidence) else column[:cases] for name, column in columns}
 
 
@@ -49,7 +49,7 @@ def _labels_in(chunks: Iterable[Chunk], names: list[str]) -> _Found:
         headers |= columns.keys()
         wanted = {name: columns[name] for name in names if name in columns}
         _refuse_indices(wanted.values())
-        cases, named = _named_columns(wanted)
+        cases, named = named_columns(wanted)
         for name, (_, column) in zip(wanted, named, strict=True):
             if type(getattr(column, "dtype", None)).__name__ in ("CategoricalDtype", "Enum"):
                 categorical.add(name)
@@ -60,7 +60,7 @@ def _labels_in(chunks: Iterable[Chunk], names: list[str]) -> _Found:
                     for piece in encoder_of(column)(0, cases)
                     for code in np.unique(piece.codes[piece.codes >= 0])
                 ]
-            found[name] |= {_spelling(label): label for label in labels if not _is_null(label)}
+            found[name] |= {_spelling(label): label for label in labels if not is_null(label)}
     return _Found(found, categorical, headers)
 
 

@@ -66,7 +66,7 @@ class LabelColumns:
         *,
         place: Callable[[int], str] = lambda case: f"Case {case}: ",
     ) -> None:
-        cases, named = _named_columns(data)
+        cases, named = named_columns(data)
         self.cases: int = cases
         self.variables: tuple[int, ...] = tuple(model.position(name) for name, _ in named)
         names = tuple(model.variables[position] for position in self.variables)
@@ -175,7 +175,7 @@ class _Field:
         return [row.get(key) for row in self.rows[cases]]
 
 
-def _named_columns(data: Any) -> tuple[int, list[tuple[object, Any]]]:
+def named_columns(data: Any) -> tuple[int, list[tuple[object, Any]]]:
     """The number of cases, and each column beside its name."""
     if is_frame(data):
         return _frame_columns(data)

@@ -32,7 +32,7 @@ def state_index(name: str, states: Sequence[str], label: object, place: str = ""
     """
     if type(label) is str and len(states) <= _FEW_STATES and label in states:
         return states.index(label)
-    if _is_null(label):
+    if is_null(label):
         return UNOBSERVED
     if isinstance(label, torch.Tensor):
         raise EvidenceError(
@@ -61,7 +61,7 @@ def names_a_state(states: Sequence[str], text: str) -> bool:
     return bool(_index_of(states).matches(text))
 
 
-def _is_null(label: object) -> bool:
+def is_null(label: object) -> bool:
     if label is None or label is np.ma.masked:
         return True
     if isinstance(label, float | np.floating | np.datetime64 | np.timedelta64):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from torchbp.errors import EvidenceError, quoted
-from torchbp.models.columns import _named_columns, is_frame
+from torchbp.models.columns import is_frame, named_columns
 
 
 def as_arrow(batch: Any, dropped: Collection[str]) -> pa.Table:
@@ -21,7 +21,7 @@ def as_arrow(batch: Any, dropped: Collection[str]) -> pa.Table:
         _refuse_numpy_from_ray(batch)
         named = list(batch.items())
     else:
-        rows, named = _named_columns(batch)
+        rows, named = named_columns(batch)
         if rows and not named:
             named = [("", pa.nulls(rows))]
     columns = [_column(str(name), cells, str(name) in dropped) for name, cells in named]

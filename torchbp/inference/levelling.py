@@ -1,0 +1,107 @@
+"""Huge logs, such as masks of -1e30, beside which float64 loses the digits of ordinary ones.
+
+A constant added to a table of logs changes nothing but the log total. So a call whose totals are
+huge is answered again, with each such table peaking at 0.
+"""
+
+import math
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbp.errors import EvidenceError
+from torchbp.graphs.ragged import count_within
+from torchbp.inference.call import Call
+from torchbp.inference.engine import Answer, Snapshot
+from torchbp.inference.given_tables import GivenTable
+
+# Beside logs of these sizes, float64 moves a marginal by 1e-10 and by 1e-5.
+_HUGE, _UNRESOLVED = 2**20, 2**36
+
+
+def solve_levelled(
+    solve: Callable[[Call, Snapshot], Answer], call: Call, snapshot: Snapshot, compares: bool
+) -> Answer:
+    """`compares` says that the answer weighs states against each other, as a total does not."""
+    answer = solve(call, snapshot)
+    has_logs = snapshot.structure.has_logs or any(role.log for role in call.roles)
+    if not (has_logs and call.rows and _largest(answer.log_total) > _HUGE):
+        return answer
+    logs = [snapshot.shared, *[table.values for table in call.given if table.role.log]]
+    if max([_largest(part.nan_to_num(neginf=0)) for part in logs]) <= _HUGE:
+        return answer
+
+    device, call = answer.log_total.device, copy(call)
+    shared, height = _levelled_shared(call, snapshot)
+    heights = torch.full((call.rows,), height, dtype=torch.float64, device=device)
+    call.given = list(call.given)
+    for number, table in enumerate(call.given):
+        if table.role.log and table.role.per_case:
+            call.given[number], own = _levelled_given(table, call, snapshot.structure.sizes)
+            heights += own.to(device)
+    answer = solve(call, snapshot._replace(shared=shared))
+    if compares:
+        _require_resolved(answer.log_total, call)
+    # A possible case keeps a finite total.
+    most = torch.finfo(answer.log_total.dtype).max
+    return answer._replace(
+        log_total=answer.log_total + heights.clamp(-most, most).to(answer.log_total)
+    )
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.detach().abs().max())
+
+
+def _levelled_shared(call: Call, snapshot: Snapshot) -> tuple[Tensor, float]:
+    """With what that takes from every log total."""
+    structure, shared = snapshot.structure, snapshot.shared
+    tables = (structure.tables | structure.given_tables(call.roles)[0]).values()
+    logs = [table for table in tables if table.log and not table.batched]
+    sizes = np.array([math.prod([structure.sizes[v] for v in t.variables]) for t in logs], int)
+    places = np.array([table.start for table in logs], int).repeat(sizes) + count_within(sizes)
+    entries, owners = (
+        torch.from_numpy(numbers).to(shared.device)
+        for numbers in (places, np.arange(len(logs)).repeat(sizes))
+    )
+    peaks = _peaks(shared[None, entries], owners, len(logs))[0]
+    shifts = torch.zeros_like(shared).index_put((entries,), peaks[owners])
+    return shared - shifts, float(peaks.sum())
+
+
+def _levelled_given(table: GivenTable, call: Call, sizes: list[int]) -> tuple[GivenTable, Tensor]:
+    """With `[cases or 1]`: what that takes from the log totals."""
+    logs, cases, variables = table.values, table.cases, list(table.role.variables)
+    owners = torch.zeros(logs.shape[1], dtype=torch.int64, device=logs.device)
+    if table.role.replaces is None:
+        # An observed state is the peak of its likelihoods, whatever the others hold.
+        counts = np.array([sizes[variable] for variable in variables])
+        owners = owners.new_tensor(np.arange(len(counts)).repeat(counts))
+        indices = call.in_model_order(call.indices(0, call.evidence.cases or 1))
+        observed = indices[:, variables].to(logs.device)[:, owners]
+        allowed = (observed < 0) | (observed == owners.new_tensor(count_within(counts)))
+        logs, cases = logs.where(allowed, -math.inf), cases or call.evidence.cases
+    peaks = _peaks(logs, owners, max(len(variables), 1))
+    return replace(table, values=logs - peaks[:, owners], cases=cases), peaks.double().sum(1)
+
+
+def _peaks(logs: Tensor, owners: Tensor, count: int) -> Tensor:
+    """`[rows, count]`: the largest of each owner's columns where that is huge, and otherwise 0."""
+    blank = logs.new_full((len(logs), count), -math.inf)
+    peaks = blank.scatter_reduce(1, owners.expand_as(logs), logs.detach(), "amax")
+    return peaks.where((peaks.abs() > _HUGE) & peaks.isfinite(), 0)
+
+
+def _require_resolved(log_totals: Tensor, call: Call) -> None:
+    sizes = log_totals.detach().nan_to_num(neginf=0)
+    if len(rows := (sizes.abs() > _UNRESOLVED).nonzero()):
+        place = "The evidence" if call.cases is None else f"Case {int(rows[0])}: the evidence"
+        raise EvidenceError(
+            f"{place} leaves only assignments with a log weight near {float(sizes[rows[0]]):.3g}, "
+            "too large for them to be told apart. Give -inf for what is impossible, and a log "
+            "above -1e9 for what is only unlikely."
+        )
