@@ -29,7 +29,13 @@ def is_lost(result: tl.tensor, nonzero: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def safe_quotient(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.where(right == 0, 0, left / right)
+    """0 where `right` is."""
+    quotient = left / right
+    if quotient.dtype == tl.float32:
+        # A card multiplies by a rough reciprocal, so a certainty could come out on either side of
+        # 1. A step of Newton's method mends that, without the branches of `tl.div_rn`.
+        quotient += tl.fma(-quotient, right, left) / right
+    return tl.where(right == 0, 0, quotient)
 
 
 @triton.jit
