@@ -9,7 +9,7 @@ are the same for all cases, and the first of them are the `Constants`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, lru_cache
@@ -161,6 +161,9 @@ def run_of(length: int, stride: int = 1) -> Pattern:
     return pattern(np.arange(length)[:, None] * [stride, 0], 0, 0, length, 0, 0)
 
 
+Row = tuple[int, int, int, list[list[int]]]  # The result, left and right address, and the terms.
+
+
 class Statement(NamedTuple):
     """A pattern at several places. The addresses are `[places]`, or one for them all."""
 
@@ -170,6 +173,13 @@ class Statement(NamedTuple):
     result: np.ndarray
     left: np.ndarray
     right: np.ndarray
+
+    def rows(self) -> Iterator[Row]:
+        roles, terms = (self.result, self.left, self.right), self.pattern.terms.tolist()
+        for bases in np.stack(np.broadcast_arrays(*roles), 1).tolist():
+            for result, first, length, left, right in self.pattern.rows.tolist():
+                own = terms[first : first + length]
+                yield bases[0] + result, bases[1] + left, bases[2] + right, own
 
 
 class Circuit:

@@ -3,11 +3,9 @@
 import triton
 import triton.language as tl
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
 # Triton's coalescing pass takes time quadratic in the whole kernel for each load and store, which
 # comes to minutes, unless the pointer is a loop's variable. Hence two loops that run once.
+# A pointer to bools would be cast inside the loop, and so be no such variable.
 
 
 @triton.jit
@@ -24,11 +22,6 @@ def store(places: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     while turn < 1:
         tl.store(places, values, mask)
         places, turn = places + 1, turn + 1
-
-
-@triton.jit
-def shared_entry(place: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
-    return tl.full((lanes,), tl.load(place), place.dtype.element_ty)
 
 
 @triton.jit
@@ -88,14 +81,3 @@ def join_columns(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
     if len(even.shape) > 1:
         tile = tl.reshape(tile, (even.shape[0], 2 * even.shape[1]))
     return tile
-
-
-@triton.jit
-def pinned(value: tl.tensor) -> tl.tensor:
-    """The same, computed here. LLVM would keep loads in place but put off the arithmetic on them,
-    and then hold every table at once. The interpreter runs no assembly, and needs none."""
-    if not _INTERPRETED:
-        move: tl.constexpr = "mov.b64 $0, $1;" if value.dtype == tl.float64 else "mov.b32 $0, $1;"
-        registers: tl.constexpr = "=d,d" if value.dtype == tl.float64 else "=f,f"
-        value = tl.inline_asm_elementwise(move, registers, [value], value.dtype, False, 1)
-    return value

@@ -14,7 +14,7 @@ from torchbp.backends.triton import columns, numbers
 from torchbp.backends.triton.circuit import Circuit
 from torchbp.backends.triton.launching import THREADS, Matrices, launch, strided
 from torchbp.backends.triton.sharing import Shared
-from torchbp.backends.triton.source import ALIASES, source_of
+from torchbp.backends.triton.source import source_of
 from torchbp.backends.triton.steps import Size
 
 # Compiling takes seconds, once for each plan and machine, so it waits for a batch this large.
@@ -54,11 +54,11 @@ class Unrolled:
             self._kernels[guarded],
             (programs,),
             cells.device,
-            *[cells] * len(ALIASES),
+            *(cells, 0),
             *strided(matrices.indices, cells),
             *strided(matrices.given, cells),
             strided(matrices.results, cells)[0],
-            *(outputs.log_total, outputs.sure, sums, cases),
+            *(outputs.log_total, outputs.sure.view(torch.int8), sums, cases),
             *(shared.log_scale, int(shared.sure), lanes),
             # Left to itself, the assembler gives a large kernel 32 registers, and spills.
             maxnreg=255,
@@ -77,6 +77,6 @@ def _kernel(source: str) -> Any:
     exec(compile(source, name, "exec"), namespace)
     return triton.jit(
         namespace["unrolled"],
-        do_not_specialize=[*_STRIDES, "cases", "tables_sure"],
+        do_not_specialize=[*_STRIDES, "nought", "cases", "tables_sure"],
         do_not_specialize_on_alignment=["indices", "given", "results", "log_total", "sure"],
     )
