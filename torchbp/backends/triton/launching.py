@@ -20,6 +20,7 @@ from torchbp.backends.triton.memory import ACTIVE, SURE, SWEEPS
 WARP = 32
 _WARPS = 4
 THREADS = _WARPS * WARP
+OPTIONS = {"num_warps": _WARPS, "enable_fp_fusion": True}
 # Programs that one multiprocessor holds at a time, and then how many such waves a launch needs
 # before a larger workspace stops paying.
 _PROGRAMS_PER_PROCESSOR, _WAVES = 4, 16
@@ -57,7 +58,7 @@ def launch(
 ) -> None:
     """On the device's current stream."""
     with _launching(device):
-        kernel[grid](*arguments, num_warps=_WARPS, **options)
+        kernel[grid](*arguments, **OPTIONS, **options)
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 A block is some cases, one in each lane. The workspace is `[blocks, slots, parts, lanes]` and the
 shared cells are `[cells, parts]`, where a wide number has two parts. So the threads of a warp
 reach neighbouring addresses. A tile is `[lanes, rows]`: where the compiler cannot tell which
-axis is contiguous, it lays threads along the first.
+axis is contiguous, Triton 3.6 lays threads along the first. Triton 3.9 takes the last, which is as
+right but coalesces less, and a `max_contiguous` hint crashes it.
 
 `status` is `[4, cases]`, of whole numbers. While tasks run, threads only ever store one same value
 in a case's `SURE` or `CHANGED`, so their order cannot matter; these are read in a later level.

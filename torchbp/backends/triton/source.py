@@ -156,15 +156,18 @@ class _Writer:
         return name
 
     def _sum(self, left: int, right: int, terms: list[list[int]], zero: str | None = None) -> str:
-        """A repeat starts from a disguised `zero`, and has been watched already."""
+        """A repeat starts from a disguised `zero`, and has been watched already. It must round as
+        the first did, or a share of a total could pass 1, so the fused steps are spelt out."""
         total, watched = zero, self._guarded and not zero
         for i, j in terms:
             first, second = self._cell(left + i), self._cell(right + j)
             if total is None:
                 total = self._product(first, second)
-            elif watched or second == "one":
-                total = self._let(f"{total} + {self._product(first, second)}")
+            elif second == "one":
+                total = self._let(f"{total} + {first}")
             else:
+                if watched:
+                    self._product(first, second)
                 total = self._let(f"tl.fma({first}, {second}, {total})")
         if total is None or (len(terms) == 1 and total == first):
             return total or "zero"
