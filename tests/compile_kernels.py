@@ -1,4 +1,4 @@
-"""Compile what some calls would launch, for the card named, and describe each kernel in JSON.
+"""Compile what some calls would launch, for each card named, and describe each kernel in JSON.
 
 A program of its own, because a process that interprets Triton cannot compile it.
 """
@@ -6,38 +6,56 @@ A program of its own, because a process that interprets Triton cannot compile it
 import json
 import re
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton
-from oracles import holmes, random_bayesian
+from device_checks import chain
+from oracles import random_bayesian
 from triton.backends.compiler import GPUTarget
 
 import torchbp as tb
 from torchbp.backends import choice
 from torchbp.backends.triton import launching, unrolled
 from torchbp.backends.triton.circuit import Circuit
-from torchbp.inference import conditioning, exact
+from torchbp.inference import evaluation, exact
 
 CARD = torch.device("cuda")
-compiled = {}
+# Each stands as the number of a device too, since Triton keeps its kernels by device.
+compiled = {int(capability): {} for capability in sys.argv[1:]}
 
 
 def compile_instead(kernel, grid, device, *arguments, **options):
     """Through Triton's own handling of arguments, which stops short of the launch."""
-    binary = kernel.warmup(*arguments, grid=grid, num_warps=launching.THREADS // 32, **options)
+    for capability, kernels in compiled.items():
+        triton.runtime.driver.set_active(driver_for(capability))
+        binary = kernel.warmup(*arguments, grid=grid, **launching.OPTIONS, **options)
+        if binary.hash not in kernels:
+            lanes = arguments[-2] if binary.name == "run_tasks" else arguments[-1]
+            kernels[binary.hash] = described(binary, kernel.src) | {"lanes": lanes}
+
+
+def driver_for(capability):
+    return SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=partial(GPUTarget, "cuda", capability, 32),
+    )
+
+
+def described(binary, source):
     code = binary.asm["ttgir"]
     layouts = dict(re.findall(r"^(#\w+) = #ttg.blocked<.*?threadsPerWarp = (\[.*?\])", code, re.M))
     loads = re.findall(r"tt\.load .*: tensor<\d+x\d+x!tt.ptr<f\d+>, (#\w+)>", code)
-    compiled[binary.hash] = {
+    return {
         "name": binary.name,
-        "lanes": arguments[-2] if binary.name == "run_tasks" else arguments[-1],
         "cubin": len(binary.asm["cubin"]),
         "shared_bytes": binary.metadata.shared,
         "threads_of_loads": sorted({layouts[name] for name in loads}),
         "products": len(re.findall(r"\b(?:fma|mul)(?:\.rn)?\.f(?:32|64)", binary.asm["ptx"])),
-        "products_in_source": kernel.src.count(" * v") + kernel.src.count("safe_quotient"),
+        "products_in_source": len(re.findall(r" \* v|fma|safe_quotient", source)),
     }
 
 
@@ -63,27 +81,18 @@ def unrolled_kernels():
     unrolled.Unrolled.run = run
     net = random_bayesian(np.random.default_rng(0), 20, most_parents=1)
     tb.CliqueTreeBP(net, backend="triton").marginals(torch.zeros(200, 20, dtype=torch.int64))
-    net, cases = holmes(), torch.zeros(200, 4, dtype=torch.int8)
-    net.tables["rain"].requires_grad_()
-    engine, logs = tb.CliqueTreeBP(net, backend="triton"), torch.zeros(200, 8, dtype=torch.float64)
+    net, cases = chain(2), torch.zeros(200, 2, dtype=torch.int8)
+    net.tables["v0"].requires_grad_()
+    engine, logs = tb.CliqueTreeBP(net, backend="triton"), torch.zeros(200, 4, dtype=torch.float64)
     engine.marginals(cases, log=True, log_likelihoods=logs.requires_grad_()).flat.sum().backward()
     engine.mpe(cases)
-    exact.repays_conditioning = lambda *_: True
-    conditioning._cheaper = lambda job, _, cut: conditioning.Evaluation(job.cutting({0}))
+    exact.Evaluation = lambda job, _: evaluation.Evaluation(job.cutting({0}))
     engine.sample(1, cases)
 
 
-target = GPUTarget("cuda", int(sys.argv[1]), 32)
-triton.runtime.driver.set_active(
-    SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: target,
-    )
-)
 choice._obstacle = lambda backend, device: None
 launching._processors = lambda device: 132
 launching.launch = unrolled.launch = compile_instead
 table_driven()
 unrolled_kernels()
-print(json.dumps(list(compiled.values())))
+print(json.dumps({capability: list(found.values()) for capability, found in compiled.items()}))

@@ -62,6 +62,14 @@ def test_underflow_is_mended(engine_type, backend):
     checks.check_underflow(engine_type, backend=backend)
 
 
+@pytest.mark.parametrize("cases", [1000, 2**16])
+def test_an_observed_state_has_a_probability_of_exactly_one(cases, backend):
+    net = chain(8, states=3)
+    indices = torch.randint(1, 3, (cases, 8), generator=torch.Generator().manual_seed(0))
+    found = tb.CliqueTreeBP(net, device="cuda", backend=backend).marginals(indices).flat
+    assert torch.equal(found.cpu(), torch.eye(3)[indices].flatten(1))
+
+
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 def test_slices_and_cuts(place):
     checks.check_slices(place, backend="einsum")
