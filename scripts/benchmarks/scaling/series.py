@@ -16,7 +16,7 @@ from benchmarks.timing import best_seconds, timed
 
 COMPILED = "compiled"
 CPU_PATH = "numba"
-# On a card, `einsum` replays a CUDA graph from its fifth call on.
+# On a card, `einsum` replays a CUDA graph from its fourth call on.
 _CALLS_TO_SETTLE = 6
 _MOST_COPY_BYTES = 2**30
 
