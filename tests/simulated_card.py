@@ -128,8 +128,9 @@ class Card:
             graph=self.graph,
             is_current_stream_capturing=lambda: self._thread.recording is not None,
             mem_get_info=self._memory,
-            memory_allocated=lambda device: 0,
-            memory_reserved=lambda device: 0,
+            memory_stats_as_nested_dict=lambda device: {
+                key: {"all": {"current": 0}} for key in ["reserved_bytes", "allocated_bytes"]
+            },
             stream=self.stream,
         )
         with ExitStack() as stack:

@@ -10,7 +10,7 @@ import pytest
 import torchbp
 
 ROOT = Path(torchbp.__file__).parent
-EVERYWHERE = {"errors", "jit"}
+EVERYWHERE = {"collector", "errors", "jit"}
 MAY_IMPORT = {
     "graphs": set(),
     "plan": {"graphs"},

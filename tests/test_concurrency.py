@@ -136,6 +136,7 @@ def check_in_a_child(job):
 
 
 @forks
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
 @pytest.mark.parametrize("kind", ENGINES)
 def test_a_child_uses_the_engine_and_the_layer_of_its_parent(kind, backend):
     engine, layer = kind(NET, backend=backend), tb.nn.BeliefLayer(NET, engine=kind, backend=backend)

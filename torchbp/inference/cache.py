@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from itertools import count
 from typing import Generic, TypeVar
 
-from torchbp.backends.collector import no_cycle_collection
+from torchbp.collector import no_cycle_collection
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchbp.backends.choice import choose_backend
-from torchbp.backends.collector import no_cycle_collection
+from torchbp.collector import no_cycle_collection
 from torchbp.errors import BackendError, EvidenceError, IntractableError, listed, quoted, suggestion
 from torchbp.graphs.elimination import Scope
 from torchbp.inference.assignment import Assignment

@@ -54,8 +54,10 @@ class Options(NamedTuple):
 
 def _free_card_memory(device: torch.device) -> int:
     """With what torch has set aside and is not using."""
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
+    # `memory_reserved` and `memory_allocated` would each flatten all of these first.
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, used = (statistics[f"{k}_bytes"]["all"]["current"] for k in ("reserved", "allocated"))
+    return torch.cuda.mem_get_info(device)[0] + reserved - used
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbp.backends.collector import no_cycle_collection
+from torchbp.collector import no_cycle_collection
 from torchbp.errors import EvidenceError, ModelError, TorchBPError
 from torchbp.graphs.clusters import Clusters
 from torchbp.graphs.schedules import Schedule, listed_schedule, sequential_schedule

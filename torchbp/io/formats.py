@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
+from torchbp.collector import no_cycle_collection
 from torchbp.errors import FormatError, listed
 from torchbp.io.bif import read_bif, write_bif
 from torchbp.io.fg import read_fg
@@ -59,7 +60,8 @@ _WRITERS: dict[str, Callable[[Model], Iterable[str]]] = {
 def load(path: FilePath) -> BayesianNetwork | MarkovNetwork:
     """Read a model from a BIF, XMLBIF, NET, XDSL, UAI or libDAI file, which may be gzipped."""
     os.stat(path)  # A missing file is reported as missing, whatever its extension.
-    return _handler(_READERS, path, "read")(read_source(path))
+    with no_cycle_collection():
+        return _handler(_READERS, path, "read")(read_source(path))
 
 
 def save(model: Model, path: FilePath) -> None:

@@ -14,7 +14,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from torchbp.backends.collector import no_cycle_collection
+from torchbp.collector import no_cycle_collection
 
 # Changes none of its inputs, and never waits for the card.
 Work = Callable[..., tuple[Tensor, ...]]

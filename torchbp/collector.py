@@ -10,7 +10,7 @@ _paused = False
 
 @contextmanager
 def no_cycle_collection() -> Iterator[None]:
-    """Planning makes millions of objects and no cycles; looking for some would double its time."""
+    """Planning and parsing make millions of objects, and a search for cycles doubles their time."""
     global _paused
     # A thread that found it off must not turn it off too: the other may have turned it on between.
     if not gc.isenabled():
