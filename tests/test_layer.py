@@ -305,3 +305,13 @@ def test_two_new_processes_load_a_state_and_train_as_one(tmp_path):
             process.kill()
     for rank in "01":
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), module.state_dict())
+
+
+def test_queries_without_gradients_see_every_edit():
+    layer = tb.nn.BeliefLayer(holmes(), learn=["rain"])
+    with torch.inference_mode():
+        layer()
+    for table, name in zip(layer.state_dict().values(), ["rain", "sprinkler"], strict=False):
+        table.numpy()[:] = np.log([0.25, 0.75])
+        with torch.no_grad():
+            assert_close(layer()[name], [0.25, 0.75], 1e-6)

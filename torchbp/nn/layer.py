@@ -11,7 +11,9 @@ from torch import Tensor
 from torchbp.errors import require_engine_class
 from torchbp.inference import Assignment, Calibration, CliqueTreeBP, LoopyBP, Posterior
 from torchbp.inference.engine import Engine
+from torchbp.inference.machine import is_transformed
 from torchbp.inference.results import Columns
+from torchbp.inference.table_vector import BoundVector
 from torchbp.learning.tables import Learn, LearnedTables, row_log_softmax
 from torchbp.models import Model
 from torchbp.models.factor import Key
@@ -27,6 +29,7 @@ class BeliefLayer(torch.nn.Module):
     """
 
     logits: Tensor
+    _latest: tuple[list[Tensor], BoundVector] | None = None  # With the values that it came from.
 
     def __init__(
         self,
@@ -132,8 +135,19 @@ class BeliefLayer(torch.nn.Module):
         if torch.is_autocast_enabled(logits.device.type):
             with torch.autocast(logits.device.type, enabled=False):
                 return self._ask_engine(method, logits, given)
-        vector = self._tables.vector.bind(self._logs(logits))
-        return getattr(self._engine, method)(**given, vector=vector)
+        return getattr(self._engine, method)(**given, vector=self._vector(logits))
+
+    def _vector(self, logits: Tensor) -> BoundVector:
+        """Without gradients, normalising large tables anew could take longer than the query."""
+        if (logits.requires_grad and torch.is_grad_enabled()) or is_transformed():
+            return self._tables.vector.bind(self._logs(logits))
+        # Compared by value, since an edit through `.data` leaves no other trace.
+        values, latest = (logits, self._frozen), self._latest
+        if latest is None or not all(map(_are_equal, values, latest[0])):
+            with torch.inference_mode(False), torch.no_grad():
+                copies = [part.clone() for part in values]
+                latest = self._latest = copies, self._tables.vector.bind(self._logs(copies[0]))
+        return latest[1]
 
     def _ask_operator(
         self,
@@ -179,6 +193,9 @@ class BeliefLayer(torch.nn.Module):
             model = self._tables.model
             self._engine = self._make_engine(model, device=device, dtype=dtype, **self._options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_latest": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._handle = operators.new_handle(self)
@@ -219,6 +236,10 @@ class BeliefLayer(torch.nn.Module):
             with torch.no_grad():
                 for name in own.keys() & saved.keys():
                     own[name].copy_(saved[name])
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return (first.device, first.dtype) == (second.device, second.dtype) and first.equal(second)
 
 
 def _names(variables: Iterable[str] | None) -> list[str] | None:
