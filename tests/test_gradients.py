@@ -250,3 +250,18 @@ def test_an_empty_batch_has_a_gradient_of_zero(backend):
     engine = tb.CliqueTreeBP(holmes(), backend=backend)
     engine.log_evidence([], log_likelihoods={"rain": logs}).sum().backward()
     assert logs.grad.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("unlikely", [-3, -92, -800])
+def test_a_large_table_collects_each_case_once(dtype, unlikely):
+    """At -92, a case overflows float32 only when its gradient is already being summed."""
+    prior = torch.full([500], 1 / 499, dtype=torch.float64).index_fill(0, torch.tensor(0), 0)
+    field = tb.MarkovNetwork({"v": 500})
+    field.add_factor(["v"], prior.requires_grad_())
+    logs = torch.randn(100, 500, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    logs[[7, 70], 1:] += unlikely
+    logs[9, 1:] = -torch.inf
+    found = tb.CliqueTreeBP(field, dtype=dtype).log_evidence(log_likelihoods={"v": logs})
+    found[found.isfinite()].sum().backward()
+    shares = logs[found.isfinite(), 1:].double().softmax(1)
+    assert_close(prior.grad[1:] / (499 * shares.sum(0)), [1] * 499, 1e-5)

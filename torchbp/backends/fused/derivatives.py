@@ -8,7 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from torchbp.backends.fused.encoding import EXPONENT, FLOOR, HIGH, LOW, PEAK, Op, Results
+from torchbp.backends.fused.encoding import (
+    COLLECTED,
+    EXPONENT,
+    FLOOR,
+    HIGH,
+    LIVE,
+    LOW,
+    PEAK,
+    Block,
+    Op,
+    Results,
+)
 from torchbp.backends.fused.floats import (
     exp,
     exponent_of,
@@ -17,7 +28,8 @@ from torchbp.backends.fused.floats import (
     normal_exponent,
     power_of_two,
 )
-from torchbp.backends.fused.operations import write_header
+from torchbp.backends.fused.memory import lanes_of
+from torchbp.backends.fused.operations import is_exact, write_header
 from torchbp.backends.fused.semiring import (
     add,
     divide,
@@ -27,7 +39,7 @@ from torchbp.backends.fused.semiring import (
     to_weights,
     zero,
 )
-from torchbp.backends.fused.simd import magnitude, maximum, minimum, spread, where
+from torchbp.backends.fused.simd import magnitude, maximum, minimum, spread, sum_first, where
 from torchbp.jit import inlined
 
 # The log of a number so large that a gradient is as good as infinite, but that can still be summed.
@@ -35,11 +47,15 @@ _LARGEST_LOG = 680.0
 
 
 @inlined
-def differentiate(work: Any, shared: Any, step: Any, code: Any, results: Results) -> None:
+def differentiate(
+    work: Any, shared: Any, step: Any, code: Any, results: Results, block: Block
+) -> None:
     if step.op == Op.ADD.value:
         add_operands(work, step)
     elif step.op == Op.DELIVER.value:
         _deliver(work, step, code)
+    elif step.op == Op.COLLECT.value:
+        _collect(work, step, code, block)
     elif step.op == Op.SEED.value:
         _seed(work, step, code, results)
     else:
@@ -109,19 +125,44 @@ def _scale_to(work: Any, operand: Any, exponent: Any) -> Any:
 def _deliver(work: Any, step: Any, code: Any) -> None:
     """An impossible case delivers zeros."""
     columns, source, total = work + step.result, work + step.left, work + step.right
-    shift = normal_exponent(0 - exponent_of(total[0]))
-    exponent = source[EXPONENT] - total[EXPONENT] + shift
-    # One power of two could be out of range where the result is not.
-    half = normal_exponent(nearest_whole(exponent * 0.5))
-    first = power_of_two(half) / (total[0] * power_of_two(shift))
-    second = power_of_two(normal_exponent(exponent - half))
-    possible, peak = total[0] > zero(work), work[PEAK]
+    factors, possible, peak = _over_total(source, total), total[0] > zero(work), work[PEAK]
     for entry in range(step.count):
-        if is_wide(work):
-            value = exp(minimum(source[entry] - total[0], _LARGEST_LOG), 0)
-        else:
-            value = source[entry] * first * second
         column = code[step.places + entry]
-        columns[column] = columns[column] + where(possible, value, 0)
+        columns[column] = columns[column] + where(possible, _share(source, entry, factors), 0)
         peak = maximum(magnitude(columns[column]), peak)
     work[PEAK] = peak
+
+
+@inlined
+def _collect(work: Any, step: Any, code: Any, block: Block) -> None:
+    """Only from cases that are sure so far. If one is not by the end, the block is run again."""
+    source, total = work + step.left, work + step.right
+    factors, possible = _over_total(source, total), total[0] > zero(work)
+    counts, peak = possible & is_exact(work) & (work[LIVE] > 0), spread(total[0], 0)
+    work[COLLECTED] = where(counts, 1, work[COLLECTED])
+    for entry in range(step.count):
+        value = _share(source, entry, factors)
+        column = np.uint64(step.result + code[step.places + entry])
+        block.sums[column] += sum_first(where(counts, value, 0), block.cases)
+        peak = maximum(magnitude(value), peak)
+    work[PEAK] = maximum(where(possible, peak * lanes_of(work), 0), work[PEAK])
+
+
+@inlined
+def _over_total(source: Any, total: Any) -> Any:
+    """Two factors for `_share`. One power of two could be out of range where a result is not."""
+    if is_wide(source):
+        return total[0], total[0]
+    shift = normal_exponent(0 - exponent_of(total[0]))
+    exponent = source[EXPONENT] - total[EXPONENT] + shift
+    half = normal_exponent(nearest_whole(exponent * 0.5))
+    first = power_of_two(half) / (total[0] * power_of_two(shift))
+    return first, power_of_two(normal_exponent(exponent - half))
+
+
+@inlined
+def _share(source: Any, entry: int, factors: Any) -> Any:
+    """An entry over the total, as a plain number."""
+    if is_wide(source):
+        return exp(minimum(source[entry] - factors[0], _LARGEST_LOG), 0)
+    return source[entry] * factors[0] * factors[1]

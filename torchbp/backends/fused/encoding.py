@@ -43,7 +43,9 @@ BOUND, LIVE, SCALE = range(5, 8)
 # For a block: each lane's cluster within a tile; 1 until its case stops; the sweep's largest change
 # to a message; the lowest floor so far; and the total, as PRODUCT * 2 ** POWER.
 CLUSTER, ACTIVE, CHANGE, RISK, PRODUCT, POWER = range(8, 14)
-REGISTERS = 14
+# In a plan that collects, LIVE is 1 in the lanes that may, and this in those that have.
+COLLECTED = 14
+REGISTERS = 15
 
 REPEAT = 4
 BUNDLE = 4
@@ -81,11 +83,12 @@ class Op(IntEnum):
     SEED = 15  # result, for the source `right` and the staged columns `left` plus `places`
     SEED_TOTAL = 16  # result, from the staged column `left`
     DELIVER = 17  # to the staged columns `result` plus `places`, from `left` over the total `right`
+    COLLECT = 18  # The same, summed over the lanes, to those columns of the block's `sums`.
     # Those of plans that choose.
-    MAXIMISE = 18
-    MAXIMISE_SHARED = 19
-    SELECT = 20  # `count` weights in result, from left and right; `places`
-    SELECT_SHARED = 21
+    MAXIMISE = 19
+    MAXIMISE_SHARED = 20
+    SELECT = 21  # `count` weights in result, from left and right; `places`
+    SELECT_SHARED = 22
 
 
 class Instruction(NamedTuple):
@@ -122,6 +125,11 @@ class Matrix(NamedTuple):
     row_bytes: int
     column_bytes: int
     integer_size: int  # 0 for floats of the workspace's type.
+
+
+class Block(NamedTuple):
+    cases: int
+    sums: np.ndarray  # float64: the shared gradient so far, in a plan that collects it. Else empty.
 
 
 class Results(NamedTuple):

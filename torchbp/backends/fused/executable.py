@@ -104,19 +104,24 @@ class FusedExecutable:
         def serve(spans: Iterator[tuple[int, int]], cancelled: np.ndarray) -> bool:
             memory = borrow(self._scratch, program.slots * slot.itemsize)
             work = np.ndarray(program.slots, slot, memory)
+            sums = np.zeros(plan.gradient_columns * program.collects)
             settled = fresh = True
             for start, stop in spans:
                 gradients[start] = np.zeros(plan.gradient_columns)
-                span = Span(start, stop, fresh, cancelled, gradients[start])
+                span = Span(start, stop, fresh, cancelled, gradients[start], sums)
                 settled &= self._kernel(work, shared, job, span)
                 fresh = False
             self._scratch.append(memory)
             return settled
 
-        settled = share_out(serve, cases, lanes, self._work, workers)
+        # Each span has a gradient of its own, which takes time to make and to add.
+        settled = share_out(serve, cases, lanes, self._work, workers, 50 * plan.gradient_columns)
         if outputs.gradient is not None:
             # In the order of the cases, so that the sum does not depend on the threads' timing.
-            outputs.gradient.numpy()[:] = sum([gradients[start] for start in sorted(gradients)])
+            summed = outputs.gradient.numpy()
+            summed[:] = 0
+            for start in sorted(gradients):
+                summed += gradients[start]
         return settled
 
     def _shape_of_work(

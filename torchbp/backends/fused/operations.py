@@ -50,6 +50,14 @@ def write_header(work: Any, step: Any, exponent: Any) -> None:
 
 
 @inlined
+def is_exact(work: Any) -> Any:
+    """The lanes in which nothing has underflowed or overflowed so far, outside plain arithmetic."""
+    if is_wide(work):
+        return spread(work[0], 1) > 0
+    return (work[FLOOR] > tiny(work[0])) & (work[PEAK] < np.inf)
+
+
+@inlined
 def admit(table: Any, count: int, logs: bool, top: int) -> Any:
     """Turn weights, or their logs, into an operand whose largest entry is about `2 ** top`.
 

@@ -33,7 +33,7 @@ def look_up(work: Any, shared: Any, step: Any, code: Any) -> None:
 
 
 @inlined
-def choose(work: Any, shared: Any, step: Any, code: Any, results: Results) -> None:
+def choose(work: Any, shared: Any, step: Any, code: Any, results: Results, block: Any) -> None:
     if step.op == Op.MAXIMISE.value:
         contract(maximising(work), work + step.right, step, code)
     elif step.op == Op.MAXIMISE_SHARED.value:

@@ -44,6 +44,9 @@ TILE = 16
 _SMALL_OPERAND = 28
 # Reading a different entry for each lane takes as long as this many multiply-adds.
 _GATHER_COST = 8
+# With more columns of shared gradient than this for each step, a copy for each lane would be most
+# of the memory traffic. They are then summed over the lanes as they are made.
+_MOST_STAGED_PER_STEP = 32
 _OUTPUTS = Emit, Deliver
 # With the right operand in the workspace, and among the shared tables.
 _CONTRACTIONS = {
@@ -91,7 +94,9 @@ class Program:
         marginals = per_case + plan.per_case_columns + TILE
         gradient = marginals + plan.marginal_columns + TILE
         self._staging = Layout(indices, per_case, marginals, gradient, 0, 0)
-        self._allocator = Allocator(gradient + plan.gradient_columns)
+        self.collects = plan.gradient_columns > _MOST_STAGED_PER_STEP * len(plan.steps)
+        staged_end = gradient + (0 if self.collects else plan.gradient_columns)
+        self._allocator = Allocator(staged_end)
 
         common: list[Step] = []
         each_block: list[Step] = []
@@ -102,8 +107,7 @@ class Program:
         # Deliveries add to their columns, and a variable with one state has no choice to write.
         emits = any(isinstance(step, Emit) for step in each_block)
         if (plan.marginal_columns or plan.gradient_columns) and not emits:
-            columns = gradient + plan.gradient_columns - marginals
-            self._instructions.append((Op.CLEAR, marginals, 0, 0, columns, 0, 0))
+            self._instructions.append((Op.CLEAR, marginals, 0, 0, staged_end - marginals, 0, 0))
         self._translate(each_block, {plan.total, *self._in_work})
 
         total = 0 if plan.total is None else self._in_work[plan.total][0]
@@ -172,12 +176,17 @@ class Program:
             case Seed(result, Operand() as source, start, entries):
                 address = self._in_work[source][0]
                 self._read(Op.SEED, result, staging.per_case + start, entries, address)
-            case Deliver(source, start, entries, leaf):
-                assert self._plan.total is not None
-                columns = start + (staging.marginals if leaf.result.batched else staging.gradient)
-                (address, size), total = self._in_work[source], self._in_work[self._plan.total][0]
-                places = self._places(source, entries)
-                self._instructions.append((Op.DELIVER, columns, address, total, size, places, 0))
+            case Deliver():
+                self._deliver(step)
+
+    def _deliver(self, step: Deliver) -> None:
+        assert self._plan.total is not None
+        op, columns = Op.DELIVER, self._staging.marginals
+        if not step.leaf.result.batched:
+            op, columns = (Op.COLLECT, 0) if self.collects else (op, self._staging.gradient)
+        (address, size), total = self._in_work[step.source], self._in_work[self._plan.total][0]
+        places = self._places(step.source, step.entries)
+        self._instructions.append((op, columns + step.start, address, total, size, places, 0))
 
     def _place(self, operand: Operand, size: int = 0) -> int:
         size = size or stored_size(self._plan.size(operand.scope), operand.support)

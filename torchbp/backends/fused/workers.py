@@ -32,14 +32,18 @@ def count_workers(blocks: int, work: int, affordable: int) -> int:
     return max(1, min(torch.get_num_threads(), blocks, worthwhile, affordable))
 
 
-def share_out(serve: Serve, cases: int, lanes: int, work: int, workers: int) -> bool:
+def share_out(
+    serve: Serve, cases: int, lanes: int, work: int, workers: int, span_work: int = 0
+) -> bool:
+    """`span_work` is the least that a span should have, if that leaves one for each worker."""
     blocks = -(-cases // lanes)
     patient = blocks * work <= _LONGEST_UNINTERRUPTED
     if workers == 1 and patient:
         return serve(iter([(0, cases)]), _NEVER_CANCELLED)
 
     # Several spans for each thread even out their speeds. Taking one from the list is atomic.
-    span = lanes * -(-blocks // (8 * workers))
+    least = min(span_work // max(work, 1), -(-blocks // workers))
+    span = lanes * max(-(-blocks // (8 * workers)), least)
     spans = iter([(start, min(start + span, cases)) for start in range(0, cases, span)])
     cancelled = np.zeros(1, np.bool_)
     helpers = []
@@ -51,7 +55,9 @@ def share_out(serve: Serve, cases: int, lanes: int, work: int, workers: int) -> 
     finally:
         # The kernels hold raw addresses, so they must end before the tensors can be freed.
         cancelled[0] = True
-        wait(helpers)
+        while not all(helper.done() for helper in helpers):
+            with suppress(KeyboardInterrupt):
+                wait(helpers)
 
 
 def borrow(idle: list[np.ndarray], size: int) -> np.ndarray:
