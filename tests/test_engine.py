@@ -82,6 +82,7 @@ def test_a_table_over_sixty_one_state_parents(backend):
 
 
 @pytest.mark.parametrize("memory_limit", [30_000, 300_000])
+@pytest.mark.large
 def test_a_batch_is_cut_to_fit_the_memory_limit(backend, memory_limit):
     random = np.random.default_rng(5)
     net = random_bayesian(random, 7, zeros=0.2)
@@ -221,6 +222,7 @@ def test_a_joint_too_large_is_refused_before_planning():
         tb.CliqueTreeBP(grid(7)).joint(grid(7).variables)
 
 
+@pytest.mark.large
 def test_sums_over_many_states_keep_their_accuracy(backend):
     net = tb.BayesianNetwork()
     net.add("wide", 100_000, torch.full([100_000], 1e-5, dtype=torch.float64))

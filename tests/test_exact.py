@@ -135,6 +135,7 @@ def test_large_tables_match_enumeration(backend, dtype, seed, zeros):
     assert_close(posterior.log_evidence, total, TOLERANCE[dtype])
 
 
+@pytest.mark.large
 def test_one_engine_answers_many_different_queries(backend):
     random = np.random.default_rng(0)
     net = random_bayesian(random, 8, zeros=0.1)

@@ -180,6 +180,7 @@ def test_gradients_for_logs_are_right_with_zeros_underflow_and_impossible_cases(
 
 
 @pytest.mark.parametrize("children", [60, large(400)])
+@pytest.mark.large
 def test_gradients_of_marginals_survive_underflow(backend, dtype, children):
     logs = torch.zeros(3, 2, dtype=dtype, requires_grad=True)
     evidence = {f"sensor{index}": int(index >= children // 2) for index in range(children)}

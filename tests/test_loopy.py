@@ -181,6 +181,7 @@ def frustrated_batch():
     return field, torch.tensor(strengths * random.normal(size=(40, 12)))
 
 
+@pytest.mark.large
 def test_convergence_is_judged_for_each_case_alone(backend):
     field, logs = frustrated_batch()
     engine = tb.LoopyBP(field, "bethe", "parallel", 0, 60, backend=backend, dtype=torch.float64)
@@ -300,6 +301,7 @@ def test_faulty_options_are_named(options):
         tb.LoopyBP(holmes(), **options)
 
 
+@pytest.mark.large
 def test_a_damped_message_has_not_converged_while_its_tiny_entry_matters(backend):
     net = tb.BayesianNetwork()
     net.add("a", 2, [0.3, 0.7])

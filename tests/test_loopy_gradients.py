@@ -67,6 +67,7 @@ def ring():
 @pytest.mark.parametrize("damping", [0, 0.3])
 @pytest.mark.parametrize("schedule", ["parallel", "sequential", "listed"])
 @pytest.mark.parametrize("graph", ["bethe", "join"])
+@pytest.mark.large
 def test_gradients_match_differences(backend, graph, schedule, damping):
     random, field = np.random.default_rng(0), ring()
     options = {"cluster_size": 4, "backend": backend, **DOUBLE}
@@ -138,6 +139,7 @@ def test_the_backends_agree_on_random_models(fused, seed):
     [("join", torch.float64, 1e-9), ("bethe", torch.float32, 1e-4)],
     ids=["float64", "float32"],
 )
+@pytest.mark.large
 def test_a_tied_table_gets_the_gradient_of_all_its_uses(fused, graph, dtype, tolerance):
     random, untied = np.random.default_rng(0), grid(6)
     field = tb.MarkovNetwork(dict.fromkeys(untied.variables, 2))
@@ -176,6 +178,7 @@ def test_each_case_is_differentiated_through_its_own_sweeps(backend):
 
 @pytest.mark.usefixtures("in_the_kernel")
 @pytest.mark.parametrize("engine", [tb.CliqueTreeBP, tb.PolytreeBP, tb.LoopyBP])
+@pytest.mark.large
 def test_calibrated_beliefs_and_messages_have_gradients(backend, engine):
     engine = engine(holmes(), backend=backend, **DOUBLE)
 
@@ -199,6 +202,7 @@ def test_a_joint_and_a_warm_start_have_gradients(backend):
 
 
 @pytest.mark.usefixtures("in_the_kernel")
+@pytest.mark.large
 def test_a_vector_of_logs_has_a_gradient(backend):
     field = ring()
     vector = TableVector(field, list(field.tables))
