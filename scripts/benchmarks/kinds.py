@@ -24,6 +24,7 @@ def _previous(count: int) -> Candidates:
 
 
 KINDS = {
+    "small": Kind(24, 3, 2, _previous(4)),
     "wide": Kind(300, 2, 2, lambda variable: range(8 if variable >= 8 else 0)),
     "deep": Kind(1000, 3, 2, _previous(2)),
     "many-states": Kind(100, 20, 2, _previous(2)),
