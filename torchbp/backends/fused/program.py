@@ -41,7 +41,7 @@ from torchbp.plan.steps import (
 # Columns are staged a whole tile at a time, and no tile is wider than this.
 TILE = 16
 # The mean entries of a result, up to which the overhead of instructions is what counts.
-_SMALL_OPERAND = 28
+_SMALL_OPERAND = 44
 # Reading a different entry for each lane takes as long as this many multiply-adds.
 _GATHER_COST = 8
 # With more columns of shared gradient than this for each step, a copy for each lane would be most
