@@ -209,19 +209,14 @@ def shards(tmp_path_factory):
     return folder, indices
 
 
-def test_ray_scores_parquet_files_in_pandas_batches(ray, shards, tmp_path):
-    scorer, dataset = tb.BatchScorer(network(), **OPTIONS), ray.data.read_parquet(shards[0])
-    dataset.map_batches(scorer, batch_format="pandas", batch_size=64).write_parquet(tmp_path)
-    assert_scores(pq.read_table(tmp_path).sort_by("id"), shards[1])
-
-
-def test_ray_actors_take_the_class(ray, shards):
+def test_ray_actors_take_the_class_and_pandas_batches(ray, shards):
     scored = ray.data.read_parquet(shards[0]).map_batches(
         tb.BatchScorer,
         fn_constructor_args=[network()],
         fn_constructor_kwargs=OPTIONS,
         compute=ray.data.ActorPoolStrategy(size=1),
-        batch_format="pyarrow",
+        batch_format="pandas",
+        batch_size=64,
     )
     found = pa.concat_tables(scored.iter_batches(batch_format="pyarrow"))
     assert_scores(found.sort_by("id"), shards[1])

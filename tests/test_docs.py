@@ -29,6 +29,8 @@ def in_a_copy_of_the_examples(tmp_path, monkeypatch):
 )
 def test_the_examples_of_a_page(page, capfd):
     names = {}
+    if page.name == "from-pgmpy.md":
+        pytest.importorskip("pgmpy")
     for language, code, printed in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)

@@ -5,8 +5,10 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import nbformat
 import pytest
+
+pytest.importorskip("nbclient")
+import nbformat
 
 script = SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "scripts/run_notebooks.py"))
 each_notebook = pytest.mark.parametrize("path", script.NOTEBOOKS, ids=lambda path: path.stem)
