@@ -187,6 +187,29 @@ def test_a_case_left_only_with_masked_assignments_is_refused(mask):
     field.add_factor(["b", "c"], [[1, 2], [3, 4]])
     engine, cases = tb.CliqueTreeBP(field), {"a": [0, 0], "b": [0, 1]}
     assert_close(engine.log_evidence(cases) / torch.tensor([1, mask]), [math.log(3), 1], 1e-6)
-    for query in engine.marginals, engine.mpe, partial(engine.sample, 1):
+    scores = {"c": torch.zeros(2, requires_grad=True)}
+    with_gradient = partial(engine.log_evidence, log_likelihoods=scores)
+    for query in engine.marginals, engine.mpe, partial(engine.sample, 3000), with_gradient:
         with pytest.raises(tb.EvidenceError, match=r"Case 1: .* too large .* Give -inf"):
             query(cases)
+
+
+@pytest.mark.parametrize("mask", [-1e30, torch.finfo(torch.float64).min])
+def test_a_masked_table_cancels_in_log_prob(mask):
+    field, masked = (
+        tb.MarkovNetwork({"a": 2, "b": 2}),
+        torch.full([2, 2], mask, dtype=torch.float64),
+    )
+    key = field.add_factor(["a"], log_table=masked[0])
+    field.add_factor(["a", "b"], [[1, 2], [3, 4]])
+    engine = tb.CliqueTreeBP(field, backend="einsum")
+    for tables in None, {key: masked[0]}, {key: masked}:
+        assert_close(engine.log_prob({"b": [0, 1]}, tables=tables).exp(), [0.4, 0.6], 1e-6)
+
+
+def test_masks_whose_sum_overflows_are_refused(dtype):
+    field, mask = tb.MarkovNetwork({"a": 2, "b": 2}), torch.finfo(dtype).min
+    field.add_factor(["a"], log_table=[0, mask])
+    field.add_factor(["a", "b"], log_table=[[0, 0], [mask, mask]])
+    with pytest.raises(tb.EvidenceError, match="too large"):
+        tb.CliqueTreeBP(field, dtype=dtype, backend="einsum").marginals({"a": [1]})

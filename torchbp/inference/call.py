@@ -32,6 +32,10 @@ _CASES_WORTH_A_LOOK = 4096
 
 
 class Call:
+    # Whether log totals may lose a constant that depends on the tables alone, not on the evidence.
+    relative = False
+    numbers: Tensor | None = None  # Of its cases, in the call that they were taken from.
+
     def __init__(
         self,
         model: Model,
@@ -87,6 +91,7 @@ class Call:
         this call's unless `variables` names others."""
         call = copy(self)
         call.cases = call.rows = len(cases)
+        call.numbers = cases
         in_order = indices if self.evidence.tensor is not None and variables is None else None
         variables = self.evidence.variables if variables is None else variables
         call.evidence = Evidence(

@@ -24,6 +24,7 @@ from torchbp.inference.machine import (
     is_transformed,
 )
 from torchbp.inference.model_tables import ModelTables, Structure
+from torchbp.inference.precision import has_huge_logs
 from torchbp.inference.results import Columns, Explanation, Posterior
 from torchbp.inference.transfer import to_device
 from torchbp.models import BayesianNetwork, Model
@@ -137,10 +138,11 @@ class Engine(ABC):
         if isinstance(self.model, BayesianNetwork) and not tables:
             return self._log_total(call, self.dtype)
         # Both terms can be far larger than their difference.
+        free = Call(self.model, None, tables=tables, vector=call.vector)
+        if has_huge_logs(partition := self._log_total(free, torch.float64)):
+            call.relative = free.relative = True
+            partition = self._log_total(free, torch.float64)
         joint = self._log_total(call, torch.float64)
-        partition = self._log_total(
-            Call(self.model, None, tables=tables, vector=call.vector), torch.float64
-        )
         return (joint - partition).where(joint > -math.inf, -math.inf).to(self.dtype)
 
     @torch.no_grad()

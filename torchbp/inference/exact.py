@@ -126,10 +126,14 @@ class ExactEngine(Engine):
 
 
 def _solve(job: Job) -> Answer:
-    def solve(call: Call, snapshot: Snapshot) -> Answer:
-        return _evaluate(job if call is job.call else job._replace(call=call, snapshot=snapshot))
+    def solve(call: Call, snapshot: Snapshot, dtype: torch.dtype) -> Answer:
+        if call is job.call:
+            return _evaluate(job)
+        options = job.options._replace(dtype=dtype)
+        return _evaluate(job._replace(call=call, snapshot=snapshot, options=options))
 
-    return solve_levelled(solve, job.call, job.snapshot, compares=bool(job.shape.targets))
+    compares = bool(job.shape.targets)
+    return solve_levelled(solve, job.call, job.snapshot, job.options.dtype, compares)
 
 
 def _evaluate(job: Job) -> Answer:

@@ -18,43 +18,51 @@ from torchbp.graphs.ragged import count_within
 from torchbp.inference.call import Call
 from torchbp.inference.engine import Answer, Snapshot
 from torchbp.inference.given_tables import GivenTable
+from torchbp.inference.precision import HUGE_LOG, has_huge_logs
 
-# Beside logs of these sizes, float64 moves a marginal by 1e-10 and by 1e-5.
-_HUGE, _UNRESOLVED = 2**20, 2**36
+# Beside a log of this size, float64 moves a marginal by 1e-5.
+_UNRESOLVED = 2**36
+# Sums of logs no lower than this stay finite.
+_LOWEST = -1e300
+
+# Answers a call, with results of the dtype given.
+Solve = Callable[[Call, Snapshot, torch.dtype], Answer]
 
 
 def solve_levelled(
-    solve: Callable[[Call, Snapshot], Answer], call: Call, snapshot: Snapshot, compares: bool
+    solve: Solve, call: Call, snapshot: Snapshot, dtype: torch.dtype, compares: bool
 ) -> Answer:
     """`compares` says that the answer weighs states against each other, as a total does not."""
-    answer = solve(call, snapshot)
+    answer = solve(call, snapshot, dtype)
     has_logs = snapshot.structure.has_logs or any(role.log for role in call.roles)
-    if not (has_logs and call.rows and _largest(answer.log_total) > _HUGE):
+    if not (has_logs and call.rows and (call.relative or has_huge_logs(answer.log_total))):
         return answer
     logs = [snapshot.shared, *[table.values for table in call.given if table.role.log]]
-    if max([_largest(part.nan_to_num(neginf=0)) for part in logs]) <= _HUGE:
+    if not any(has_huge_logs(part.nan_to_num(neginf=0)) for part in logs):
         return answer
 
-    device, call = answer.log_total.device, copy(call)
-    shared, height = _levelled_shared(call, snapshot)
-    heights = torch.full((call.rows,), height, dtype=torch.float64, device=device)
+    call, snapshot, heights = _levelled(call, snapshot)
+    flat, log_total, *rest = solve(call, snapshot, torch.float64)
+    if compares or snapshot.differentiable or call.relative:
+        _require_resolved(log_total, call)
+    # A possible case keeps a finite total.
+    most = torch.finfo(dtype).max
+    restored = (log_total + heights.clamp(-most, most).to(log_total.device)).clamp(-most, most)
+    log_total = restored.where(log_total > -math.inf, -math.inf)
+    return Answer(flat.to(answer.flat.dtype), log_total.to(dtype), *rest)
+
+
+def _levelled(call: Call, snapshot: Snapshot) -> tuple[Call, Snapshot, Tensor]:
+    """With `[cases]`: what is to be added to the log totals."""
+    call, (shared, height) = copy(call), _levelled_shared(call, snapshot)
+    heights = shared.new_full((call.rows,), 0 if call.relative else height)
     call.given = list(call.given)
     for number, table in enumerate(call.given):
         if table.role.log and table.role.per_case:
             call.given[number], own = _levelled_given(table, call, snapshot.structure.sizes)
-            heights += own.to(device)
-    answer = solve(call, snapshot._replace(shared=shared))
-    if compares:
-        _require_resolved(answer.log_total, call)
-    # A possible case keeps a finite total.
-    most = torch.finfo(answer.log_total.dtype).max
-    return answer._replace(
-        log_total=answer.log_total + heights.clamp(-most, most).to(answer.log_total)
-    )
-
-
-def _largest(values: Tensor) -> float:
-    return float(values.detach().abs().max())
+            if table.role.replaces is None or not call.relative:
+                heights += own.to(heights.device)
+    return call, snapshot._replace(shared=shared), heights
 
 
 def _levelled_shared(call: Call, snapshot: Snapshot) -> tuple[Tensor, float]:
@@ -70,12 +78,12 @@ def _levelled_shared(call: Call, snapshot: Snapshot) -> tuple[Tensor, float]:
     )
     peaks = _peaks(shared[None, entries], owners, len(logs))[0]
     shifts = torch.zeros_like(shared).index_put((entries,), peaks[owners])
-    return shared - shifts, float(peaks.sum())
+    return _lowered(shared, shifts), float(peaks.sum())
 
 
 def _levelled_given(table: GivenTable, call: Call, sizes: list[int]) -> tuple[GivenTable, Tensor]:
     """With `[cases or 1]`: what that takes from the log totals."""
-    logs, cases, variables = table.values, table.cases, list(table.role.variables)
+    logs, cases, variables = table.values.double(), table.cases, list(table.role.variables)
     owners = torch.zeros(logs.shape[1], dtype=torch.int64, device=logs.device)
     if table.role.replaces is None:
         # An observed state is the peak of its likelihoods, whatever the others hold.
@@ -86,20 +94,25 @@ def _levelled_given(table: GivenTable, call: Call, sizes: list[int]) -> tuple[Gi
         allowed = (observed < 0) | (observed == owners.new_tensor(count_within(counts)))
         logs, cases = logs.where(allowed, -math.inf), cases or call.evidence.cases
     peaks = _peaks(logs, owners, max(len(variables), 1))
-    return replace(table, values=logs - peaks[:, owners], cases=cases), peaks.double().sum(1)
+    return replace(table, values=_lowered(logs, peaks[:, owners]), cases=cases), peaks.sum(1)
+
+
+def _lowered(logs: Tensor, peaks: Tensor) -> Tensor:
+    return (logs - peaks).clamp_min(_LOWEST).where(logs > -math.inf, -math.inf)
 
 
 def _peaks(logs: Tensor, owners: Tensor, count: int) -> Tensor:
     """`[rows, count]`: the largest of each owner's columns where that is huge, and otherwise 0."""
     blank = logs.new_full((len(logs), count), -math.inf)
     peaks = blank.scatter_reduce(1, owners.expand_as(logs), logs.detach(), "amax")
-    return peaks.where((peaks.abs() > _HUGE) & peaks.isfinite(), 0)
+    return peaks.where((peaks.abs() > HUGE_LOG) & peaks.isfinite(), 0)
 
 
 def _require_resolved(log_totals: Tensor, call: Call) -> None:
     sizes = log_totals.detach().nan_to_num(neginf=0)
     if len(rows := (sizes.abs() > _UNRESOLVED).nonzero()):
-        place = "The evidence" if call.cases is None else f"Case {int(rows[0])}: the evidence"
+        case = int(rows[0] if call.numbers is None else call.numbers[int(rows[0])])
+        place = "The evidence" if call.cases is None else f"Case {case}: the evidence"
         raise EvidenceError(
             f"{place} leaves only assignments with a log weight near {float(sizes[rows[0]]):.3g}, "
             "too large for them to be told apart. Give -inf for what is impossible, and a log "

@@ -91,13 +91,13 @@ class PassingEngine(Engine):
         messages = None if call.messages is None else _warm_start(call, passer, lifted)
         if messages is not None and messages.requires_grad:
             snapshot = snapshot._replace(differentiable=True)
-        options = self._options(dtype)
 
-        def solve(call: Call, snapshot: Snapshot) -> Answer:
+        def solve(call: Call, snapshot: Snapshot, dtype: torch.dtype) -> Answer:
+            options = self._options(dtype)
             return passer.answer(call, snapshot, options, question, settings, log, messages)
 
         # An approximate assignment comes with its own weight, however small.
-        answer = solve_levelled(solve, call, snapshot, compares=about not in ((), "mpe"))
+        answer = solve_levelled(solve, call, snapshot, dtype, compares=about not in ((), "mpe"))
         if edges is None:
             return self._checked(answer, settings), schedule
         return Answer(answer.flat, answer.log_total), schedule

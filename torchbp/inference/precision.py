@@ -21,6 +21,8 @@ _PATIENCE = 64
 # by 2e-8. These keep the total under 1e-5.
 _MOST_FLOAT32_TABLES = 1300
 _SHORT_SUM, _MOST_FURTHER_TERMS = 16, 500
+# Beside a log of this size, float64 moves a marginal by 1e-10.
+HUGE_LOG = 2**20
 
 DOUBLE = Precision(Arithmetic.SCALED, torch.float64)
 _NUMPY_TYPES = {
@@ -35,6 +37,11 @@ def outgrows_float32(tables: int, sizes: Iterable[int]) -> bool:
     """Whether rounding could add up to 1e-5, for variables with so many states."""
     further_terms = sum([max(size - _SHORT_SUM, 0) for size in sizes])
     return tables > _MOST_FLOAT32_TABLES or further_terms > _MOST_FURTHER_TERMS
+
+
+def has_huge_logs(logs: Tensor) -> bool:
+    """Or any that are not finite, which an overflow may have made so."""
+    return logs.numel() > 0 and not float(logs.detach().abs().max()) <= HUGE_LOG
 
 
 @cache

@@ -59,7 +59,7 @@ class Weigher:
         places, own = entries[:, self._owners] + self._starts, self._batched
         values = inputs.shared.numpy(force=True)[places * ~own]
         if inputs.per_case is not None:
-            per_case = inputs.per_case.numpy(force=True)
+            per_case = inputs.per_case.double().numpy(force=True)
             values[:, own] = np.take_along_axis(per_case, places[:, own], 1)
         with np.errstate(divide="ignore"):
             logs = torch.from_numpy(np.log(values, out=values, where=~self._logs))
