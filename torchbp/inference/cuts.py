@@ -23,6 +23,9 @@ _ENTRY_PRICE = 300
 _SEARCHED_WORK, _SEARCH_PRICE = 2**32, 12
 # The share of the time that a new plan must promise to save.
 _LEAST_SAVING = 0.07
+# Slices fill lanes that one case leaves empty, and so can take more memory than the whole. Past
+# this much, filling it takes longer than they save.
+_FEW_BYTES = 2**28
 _MOST_PLANS = 12
 _RECENT_CASES = 256
 
@@ -101,11 +104,13 @@ class Cuts:
         tariff, (first, *others) = self._tariff(job), self._plans
         dropped, kept = others[: 2 - _MOST_PLANS], others[2 - _MOST_PLANS :]
         bills = tariff.bills([first, *others], counts)
+        most_bytes = max(Evaluation(job, first).explanation(job.call.rows).peak_bytes, _FEW_BYTES)
         for cut, work, _ in self._proposals(job, counts, bills):
             self._tried.add(cut)
             cases = 4 ** max(3, int(math.log(_SEARCHED_WORK / (work + 1), 4)))
             cutting = job._replace(shape=first.shape).cutting(cut)
-            if (evaluation := Evaluation(cutting.reshaped(expected_cases=cases))).fits:
+            evaluation = Evaluation(cutting.reshaped(expected_cases=cases))
+            if evaluation.fits and evaluation.explanation(BLOCK).peak_bytes <= most_bytes:
                 plans = [first, *kept, evaluation.prepared]
                 if 1 - tariff.bills(plans, counts).sum() / bills.sum() > LEAST_SAVING_BY_VARIABLE:
                     self._tried -= {plan.shape.cut for plan in dropped}
