@@ -91,7 +91,8 @@ class BeliefLayer(torch.nn.Module):
 
     def mpe(self, evidence: Any = None, **given: Any) -> Assignment:
         """The most probable states of all the variables together. It has no gradient."""
-        return self._ask_outside_graph("mpe", {"evidence": evidence, **given})
+        with torch.no_grad():
+            return self._ask_outside_graph("mpe", {"evidence": evidence, **given})
 
     def table(self, key: Key) -> Tensor:
         """One table as it is now, with gradients, in the form that the model has it."""
