@@ -213,3 +213,14 @@ def test_masks_whose_sum_overflows_are_refused(dtype):
     field.add_factor(["a", "b"], log_table=[[0, 0], [mask, mask]])
     with pytest.raises(tb.EvidenceError, match="too large"):
         tb.CliqueTreeBP(field, dtype=dtype, backend="einsum").marginals({"a": [1]})
+
+
+@pytest.mark.parametrize("in_model", [False, True])
+def test_huge_logs_that_cancel_in_the_total_are_noticed(in_model):
+    field, high = tb.MarkovNetwork({"a": 2, "b": 2}), [1e30, 1e30]
+    field.add_factor(["a", "b"], [[1, 2], [3, 4]])
+    field.add_factor(["b"], log_table=high if in_model else [0, 0])
+    soft = {"a": [0, -1e30], "b": [0, 0] if in_model else high}
+    posterior = tb.CliqueTreeBP(field).marginals({"a": [1]}, log_likelihoods=soft)
+    assert_close(posterior["b"], [[3 / 7, 4 / 7]], 1e-6)
+    assert_close(posterior.log_evidence, [math.log(7)], 1e-6)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbp.errors import EvidenceError, quoted
+from torchbp.inference.precision import HUGE_LOG
 from torchbp.models import Model
 from torchbp.models.factor import (
     Key,
@@ -30,12 +31,13 @@ class Role(NamedTuple):
     per_case: bool = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class GivenTable:
     what: str  # For messages, such as 'likelihoods["rain"]'.
     role: Role
     values: Tensor  # [cases, entries], or [1, entries] without a batch axis
     cases: int | None
+    towers: bool = False  # Whether a check has found a huge positive log.
 
     def rows(self, start: int, stop: int) -> Tensor:
         """`[stop - start, entries]`, or `[1, entries]` without a batch axis."""
@@ -43,12 +45,15 @@ class GivenTable:
 
     def check(self, start: int, stop: int, model: Model) -> None:
         rows = self.rows(start, stop)
+        if _is_ordinary(rows, self.role.log):
+            return
         if (index := first_bad_entry(rows, self.role.log)) is not None:
             place = "" if self.cases is None else f"Case {start + index[0]}: "
             raise EvidenceError(
                 f"{place}{self.what} holds {rows[index].item():g} at "
                 f"({self._describe(index[1], model)}). {entry_rule(self.role.log)}"
             )
+        self.towers = True
 
     def _describe(self, entry: int, model: Model) -> str:
         names = [model.variables[variable] for variable in self.role.variables]
@@ -57,6 +62,10 @@ class GivenTable:
         factor = model.factors[self.role.replaces]
         index = np.unravel_index(entry, table_shape(factor, model.states))
         return describe_place(factor, list(map(int, index)), model.states)
+
+
+def _is_ordinary(entries: Tensor, log: bool) -> bool:
+    return first_bad_entry(entries, log, HUGE_LOG if log else np.inf) is None
 
 
 def checked_rows(tables: Sequence[GivenTable], start: int, stop: int, model: Model) -> list[Tensor]:
@@ -70,7 +79,7 @@ def checked_rows(tables: Sequence[GivenTable], start: int, stop: int, model: Mod
             together.setdefault((table.values.device, table.role.log), []).append(table)
     for (_, log), group in together.items():
         entries = [table.rows(start, stop).detach().flatten() for table in group]
-        if first_bad_entry(torch.cat(entries) if len(group) > 1 else entries[0], log) is not None:
+        if not _is_ordinary(torch.cat(entries) if len(group) > 1 else entries[0], log):
             for table in group:
                 table.check(start, stop, model)
     return [table.rows(start, stop).expand(stop - start, -1) for table in tables]

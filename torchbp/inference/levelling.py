@@ -1,7 +1,7 @@
 """Huge logs, such as masks of -1e30, beside which float64 loses the digits of ordinary ones.
 
-A constant added to a table of logs changes nothing but the log total. So a call whose totals are
-huge is answered again, with each such table peaking at 0.
+A constant added to a table of logs changes nothing but the log total. So a call in which such logs
+may matter is answered again, with each such table peaking at 0.
 """
 
 import math
@@ -19,6 +19,7 @@ from torchbp.inference.call import Call
 from torchbp.inference.engine import Answer, Snapshot
 from torchbp.inference.given_tables import GivenTable
 from torchbp.inference.precision import HUGE_LOG, has_huge_logs
+from torchbp.models.factor import first_bad_entry
 
 # Beside a log of this size, float64 moves a marginal by 1e-5.
 _UNRESOLVED = 2**36
@@ -34,11 +35,7 @@ def solve_levelled(
 ) -> Answer:
     """`compares` says that the answer weighs states against each other, as a total does not."""
     answer = solve(call, snapshot, dtype)
-    has_logs = snapshot.structure.has_logs or any(role.log for role in call.roles)
-    if not (has_logs and call.rows and (call.relative or has_huge_logs(answer.log_total))):
-        return answer
-    logs = [snapshot.shared, *[table.values for table in call.given if table.role.log]]
-    if not any(has_huge_logs(part.nan_to_num(neginf=0)) for part in logs):
+    if not _needs_levelling(call, snapshot, answer.log_total):
         return answer
 
     call, snapshot, heights = _levelled(call, snapshot)
@@ -50,6 +47,20 @@ def solve_levelled(
     restored = (log_total + heights.clamp(-most, most).to(log_total.device)).clamp(-most, most)
     log_total = restored.where(log_total > -math.inf, -math.inf)
     return Answer(flat.to(answer.flat.dtype), log_total.to(dtype), *rest)
+
+
+def _needs_levelling(call: Call, snapshot: Snapshot, log_totals: Tensor) -> bool:
+    """A mask matters only if it shows in the total, but a huge positive log can hide one there."""
+    given, has_logs = [t for t in call.given if t.role.log], snapshot.structure.has_logs
+    if not (call.rows and (given or has_logs)):
+        return False
+    if any(table.towers for table in given):
+        return True
+    if has_logs and first_bad_entry(snapshot.shared, log=True, ceiling=HUGE_LOG) is not None:
+        return True
+    logs = [snapshot.shared, *[table.values for table in given]]
+    shows = call.relative or has_huge_logs(log_totals)
+    return shows and any(has_huge_logs(part.nan_to_num(neginf=0)) for part in logs)
 
 
 def _levelled(call: Call, snapshot: Snapshot) -> tuple[Call, Snapshot, Tensor]:

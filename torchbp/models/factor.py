@@ -73,8 +73,10 @@ def as_table(values: Any, what: str, error: type[TorchBPError] = ModelError) -> 
     return torch.from_numpy(array)
 
 
-def first_bad_entry(table: torch.Tensor, log: bool) -> tuple[int, ...] | None:
-    """The index of the first entry that is NaN, +inf or (unless `log`) negative."""
+def first_bad_entry(
+    table: torch.Tensor, log: bool, ceiling: float = np.inf
+) -> tuple[int, ...] | None:
+    """The index of the first entry that is NaN, not under `ceiling` or (unless `log`) negative."""
     if table.numel() == 0:
         return None
     table = table.detach()
@@ -85,9 +87,9 @@ def first_bad_entry(table: torch.Tensor, log: bool) -> tuple[int, ...] | None:
     except (TypeError, RuntimeError):
         values = table
     low, high = values.min(), values.max()
-    if low.item() >= floor and high.item() < np.inf:
+    if low.item() >= floor and high.item() < ceiling:
         return None
-    bad = ~((table >= floor) & (table < np.inf))
+    bad = ~((table >= floor) & (table < ceiling))
     flat_index = int(bad.flatten().byte().argmax())
     return tuple(int(i) for i in np.unravel_index(flat_index, table.shape))
 
