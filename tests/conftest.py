@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,9 @@ HAS_CARD = torch.cuda.is_available()
 os.environ["TRITON_INTERPRET"] = "0" if HAS_CARD else "1"
 
 import imitation  # noqa: E402
+
+# Compiled kernels leave millions of objects, which each search for cycles would walk again.
+gc.set_threshold(100_000, 20, 20)
 
 settings.register_profile(
     "seeded",

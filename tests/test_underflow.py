@@ -185,7 +185,7 @@ def test_a_case_left_only_with_masked_assignments_is_refused(mask):
     field = tb.MarkovNetwork({"a": 2, "b": 2, "c": 2})
     field.add_factor(["a", "b"], log_table=[[0, mask], [mask, 0]])
     field.add_factor(["b", "c"], [[1, 2], [3, 4]])
-    engine, cases = tb.CliqueTreeBP(field), {"a": [0, 0], "b": [0, 1]}
+    engine, cases = tb.CliqueTreeBP(field, backend="einsum"), {"a": [0, 0], "b": [0, 1]}
     assert_close(engine.log_evidence(cases) / torch.tensor([1, mask]), [math.log(3), 1], 1e-6)
     scores = {"c": torch.zeros(2, requires_grad=True)}
     with_gradient = partial(engine.log_evidence, log_likelihoods=scores)
