@@ -67,10 +67,11 @@ def _levelled(call: Call, snapshot: Snapshot) -> tuple[Call, Snapshot, Tensor]:
     """With `[cases]`: what is to be added to the log totals."""
     call, (shared, height) = copy(call), _levelled_shared(call, snapshot)
     heights = shared.new_full((call.rows,), 0 if call.relative else height)
-    call.given = list(call.given)
+    call.given, sizes = list(call.given), snapshot.structure.sizes
+    indices = call.in_model_order(call.indices(0, call.evidence.cases or 1))
     for number, table in enumerate(call.given):
         if table.role.log and table.role.per_case:
-            call.given[number], own = _levelled_given(table, call, snapshot.structure.sizes)
+            call.given[number], own = _levelled_given(table, indices, call.evidence.cases, sizes)
             if table.role.replaces is None or not call.relative:
                 heights += own.to(heights.device)
     return call, snapshot._replace(shared=shared), heights
@@ -92,18 +93,22 @@ def _levelled_shared(call: Call, snapshot: Snapshot) -> tuple[Tensor, float]:
     return _lowered(shared, shifts), float(peaks.sum())
 
 
-def _levelled_given(table: GivenTable, call: Call, sizes: list[int]) -> tuple[GivenTable, Tensor]:
-    """With `[cases or 1]`: what that takes from the log totals."""
+def _levelled_given(
+    table: GivenTable, indices: Tensor, observed_cases: int | None, sizes: list[int]
+) -> tuple[GivenTable, Tensor]:
+    """With `[cases or 1]`: what that takes from the log totals.
+
+    `indices` is the evidence, `[observed_cases or 1, variables]`.
+    """
     logs, cases, variables = table.values.double(), table.cases, list(table.role.variables)
     owners = torch.zeros(logs.shape[1], dtype=torch.int64, device=logs.device)
     if table.role.replaces is None:
         # An observed state is the peak of its likelihoods, whatever the others hold.
         counts = np.array([sizes[variable] for variable in variables])
         owners = owners.new_tensor(np.arange(len(counts)).repeat(counts))
-        indices = call.in_model_order(call.indices(0, call.evidence.cases or 1))
         observed = indices[:, variables].to(logs.device)[:, owners]
         allowed = (observed < 0) | (observed == owners.new_tensor(count_within(counts)))
-        logs, cases = logs.where(allowed, -math.inf), cases or call.evidence.cases
+        logs, cases = logs.where(allowed, -math.inf), cases or observed_cases
     peaks = _peaks(logs, owners, max(len(variables), 1))
     return replace(table, values=_lowered(logs, peaks[:, owners]), cases=cases), peaks.sum(1)
 
