@@ -1,5 +1,6 @@
 """What every backend takes and gives."""
 
+import math
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -37,6 +38,10 @@ class Outputs(NamedTuple):
     sweeps: torch.Tensor | None = None
     # Of a gradient plan alone, float64 [columns]: the shared gradient of the sure cases together.
     gradient: torch.Tensor | None = None
+
+    def settled(self) -> torch.Tensor:
+        """bool `[cases]`: those that are sure and possible."""
+        return self.sure & (self.log_total > -math.inf)
 
 
 class Request(NamedTuple):

@@ -16,6 +16,7 @@ from torchbp.inference.results import Columns
 from torchbp.inference.transfer import joined
 from torchbp.models import BayesianNetwork, Model
 from torchbp.models.factor import ROW_TOLERANCE, Factor, Key, check_factor
+from torchbp.models.orders import state_counts
 from torchbp.models.rules import Gate, Piece, pieces_of
 from torchbp.plan.query import Table
 
@@ -85,7 +86,7 @@ class ModelTables:
         factors = model.factors
         conditional = isinstance(model, BayesianNetwork)
         position = {name: index for index, name in enumerate(model.variables)}.__getitem__
-        sizes = [len(labels) for labels in model.states.values()]
+        sizes = state_counts(model)
         pieces = {
             key: pieces_of(factor.rule, list(map(position, factor.scope)), sizes)
             for key, factor in factors.items()

@@ -143,7 +143,7 @@ def _redo(
     if differentiable:
         # A NaN anywhere in a graph reaches the gradients of shared tables, so the good cases get
         # a graph of their own.
-        groups.append((attempt.sure & (attempt.log_total > -math.inf), rungs))
+        groups.append((attempt.settled(), rungs))
         attempt = attempt._replace(
             marginals=attempt.marginals.detach().clone(),
             log_total=attempt.log_total.detach().clone(),

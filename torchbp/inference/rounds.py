@@ -101,7 +101,7 @@ def run_rounds(
             break
         rows = going if rows is None else rows[going]
         inputs, messages, done = take_rows(inputs, going), messages[going], done + count
-    return bool((outputs.sure & (outputs.log_total > -math.inf)).all())
+    return bool(outputs.settled().all())
 
 
 def _rounds(settings: Settings, differentiable: bool) -> Iterator[int]:

@@ -10,12 +10,13 @@ from torchbp.io.source import Source
 from torchbp.io.tokens import Tokens
 from torchbp.models import Model
 from torchbp.models.labels import UNOBSERVED
+from torchbp.models.orders import state_counts
 
 
 def read_evid(source: Source, model: Model) -> Cases:
     tokens = Tokens(source)
     count = tokens.integer("the number of cases") if _counts_cases(source) else 1
-    sizes = [len(labels) for labels in model.states.values()]
+    sizes = state_counts(model)
     cases = [_case(tokens, sizes) for _ in range(count)]
     tokens.finish()
     variables = sorted({variable for case in cases for variable in case})

@@ -80,7 +80,7 @@ class EinsumExecutable:
                 parts.append(answer(*given))
         for output, pieces in zip(outputs[:3], zip(*parts, strict=True), strict=True):
             output.copy_(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
-        return bool((outputs.sure & (outputs.log_total > -math.inf)).all())
+        return bool(outputs.settled().all())
 
     def answer(
         self, request: Request, shared: Tensor, indices: Tensor, per_case: Tensor | None = None

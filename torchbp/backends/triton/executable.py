@@ -68,7 +68,7 @@ class TritonExecutable:
         else:
             room = memory_limit - self._size.table_bytes
             self._run_program(compiled.program, shared, matrices, outputs, request, room)
-        return bool((outputs.sure & (outputs.log_total > -math.inf)).all())
+        return bool(outputs.settled().all())
 
     def _constants(self, request: Request) -> Constants:
         if not request.bounded:
